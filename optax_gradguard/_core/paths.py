@@ -1,0 +1,48 @@
+"""Names for the leaves of a pytree."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Keys = tuple[str, ...]
+"""A path in pieces, such as `("['blocks']", "[0]", ".weight")`. Joined, it is the path."""
+
+_FLAX_BOXES = frozenset({"Variable", "VariableState", "AxisMetadata"})
+
+
+@functools.cache
+def _is_box_type(cls: type) -> bool:
+    # By name, so that Flax need not be installed.
+    return any(c.__name__ in _FLAX_BOXES and c.__module__.startswith("flax.") for c in cls.__mro__)
+
+
+def flatten_with_keys(tree: Any) -> list[tuple[Keys, Any]]:
+    """Lists every leaf with its keys, in the order of `jax.tree.leaves`.
+
+    The `.value` that a Flax box adds is left off, as nnx shows it at `init` and not at `update`.
+    """
+    found = []
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: _is_box_type(type(x))):
+        keys = tuple(map(str, path))
+        if not _is_box_type(type(node)):
+            found.append((keys, node))
+            continue
+        fields = jax.tree.leaves_with_path(node, is_leaf=lambda x, box=node: x is not box)
+        for field, content in fields:
+            prefix = keys + tuple(str(key) for key in field if str(key) != ".value")
+            found += [(prefix + rest, leaf) for rest, leaf in flatten_with_keys(content)]
+    return found
+
+
+def has_norm(leaf: Any) -> bool:
+    """Whether a leaf holds real or complex floating-point numbers."""
+    if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float | complex)
+
+
+def float_leaves(tree: Any) -> dict[str, Any]:
+    """Maps the path of each leaf that has a norm to that leaf."""
+    return {"".join(keys): leaf for keys, leaf in flatten_with_keys(tree) if has_norm(leaf)}
