@@ -1,3 +1,69 @@
-"""See, save and explain gradients in an optax chain."""
+"""See every gradient norm, survive bad gradients, and find the line that made the NaN."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from optax_gradguard._core.adaptive import adaptive
+from optax_gradguard._report.history import History
+from optax_gradguard._report.oneoff import (
+    compute_grad_report,
+    flag_anomalous_norms,
+    grad_norms,
+    select_by_path,
+)
+from optax_gradguard._report.reading import (
+    find_state,
+    read_flagged,
+    read_history,
+    read_norms,
+    read_report,
+    read_reports,
+)
+from optax_gradguard._report.report import Report, StuckError
+from optax_gradguard._transforms.guard import guard_anomalous_norms
+from optax_gradguard._transforms.track import track_grad_norms
+
+if TYPE_CHECKING:
+    from optax_gradguard import metrics, plots, writers
+    from optax_gradguard.plots import GradDiagnostics
+    from optax_gradguard.writers import load_history
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "GradDiagnostics",
+    "History",
+    "Report",
+    "StuckError",
+    "adaptive",
+    "compute_grad_report",
+    "find_state",
+    "flag_anomalous_norms",
+    "grad_norms",
+    "guard_anomalous_norms",
+    "load_history",
+    "metrics",
+    "plots",
+    "read_flagged",
+    "read_history",
+    "read_norms",
+    "read_report",
+    "read_reports",
+    "select_by_path",
+    "track_grad_norms",
+    "writers",
+]
+
+_LOADED_ON_USE = {"GradDiagnostics": "plots", "load_history": "writers"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("metrics", "plots", "writers"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _LOADED_ON_USE:
+        return getattr(__getattr__(_LOADED_ON_USE[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,98 @@
+"""Bounds that each row learns from its own past.
+
+The rule follows the logarithm of the norm, so it is the same at every scale. It is written for an
+upper bound; a lower bound is the same rule on the negated logarithm.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_gradguard._core.checks import check_count, check_number
+
+_RATE = 0.05
+_DEVIATIONS = 2.0
+_FIRST_SPREAD = 1.0
+_LEAST_SPREAD = 0.2
+_MOST_SPREAD = 1.0
+_PATIENCE_ON_THE_SAFE_SIDE = 5
+_RUN_RATE = 0.3
+
+
+@dataclasses.dataclass(frozen=True)
+class Adaptive:
+    """A learned bound, made by `adaptive`. Not callable, so nothing takes it for a schedule."""
+
+    factor: float
+    patience: int
+
+
+def adaptive(*, factor: float = 4.0, patience: int = 25) -> Adaptive:
+    """A bound that each leaf learns from its own past norms, for `max_norm` or `min_norm`.
+
+    A leaf has no bound before its first finite, non-zero norm. Zeros, NaNs and spikes do not
+    move the bound far, so one fault cannot hide the next.
+
+    Args:
+        factor: The headroom over the leaf's usual range. At least 1.
+        patience: After this many steps in a row out of bounds, the new level is taken as normal.
+
+    Example:
+        >>> tx = gg.guard_anomalous_norms(optax.adam(1e-3), max_norm=gg.adaptive(factor=10))
+    """
+    check_number(factor, "factor", least=1)
+    return Adaptive(factor, check_count(patience, "patience", least=1))
+
+
+class Baseline(NamedTuple):
+    """What each row has learned, as float32 vectors. All zeros mean nothing yet."""
+
+    level: jax.Array
+    """The exponential mean of the log norm."""
+    spread: jax.Array
+    """Its exponential standard deviation."""
+    seen: jax.Array
+    """Observations since the level was last set."""
+    run: jax.Array
+    """Observations in a row far above the level (positive) or far below it (negative)."""
+    run_level: jax.Array
+    """The recent log norm within that run."""
+
+
+def _reach(baseline: Baseline, factor: jax.Array) -> jax.Array:
+    return _DEVIATIONS * baseline.spread + jnp.log(factor)
+
+
+def log_bound(baseline: Baseline, factor: jax.Array) -> jax.Array:
+    """The logarithm of each row's bound; infinite where nothing has been learned."""
+    return jnp.where(baseline.seen > 0, baseline.level + _reach(baseline, factor), jnp.inf)
+
+
+def learn(old: Baseline, log_norm: jax.Array, factor: jax.Array, patience: jax.Array) -> Baseline:
+    """Takes in one observation for each row. Those that are not finite are left out."""
+    offset = log_norm - old.level
+    side = jnp.where(jnp.abs(offset) > _reach(old, factor), jnp.sign(offset), 0)
+    run = jnp.where(side * old.run > 0, old.run + side, side)
+    in_run = jnp.abs(run) > 1
+    run_level = jnp.where(in_run, old.run_level + _RUN_RATE * (log_norm - old.run_level), log_norm)
+
+    # A spike counts as no more than a large ordinary step, and a run of them does not count.
+    offset = jnp.clip(offset, -_DEVIATIONS * old.spread, _DEVIATIONS * old.spread)
+    level = old.level + jnp.maximum(_RATE, 1 / (old.seen + 1)) * offset
+    spread = jnp.sqrt((1 - _RATE) * old.spread**2 + _RATE * offset**2)
+    spread = jnp.clip(spread, _LEAST_SPREAD, _MOST_SPREAD)
+    followed = Baseline(level, spread, old.seen + 1, run, run_level)
+    held = old._replace(run=run, run_level=run_level)
+
+    # A lasting shift becomes the new normal, so that it cannot lock a run out.
+    shifted = (run >= patience) | (-run >= jnp.minimum(patience, _PATIENCE_ON_THE_SAFE_SIDE))
+    restarted = (run_level, _FIRST_SPREAD, 1.0, 0.0, run_level)
+
+    new = _choose(shifted | (old.seen == 0), restarted, _choose(in_run, held, followed))
+    return _choose(jnp.isfinite(log_norm), new, old)
+
+
+def _choose(condition: jax.Array, yes: tuple, no: tuple) -> Baseline:
+    return Baseline(*(jnp.where(condition, a, b) for a, b in zip(yes, no, strict=True)))

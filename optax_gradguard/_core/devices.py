@@ -1,0 +1,85 @@
+"""What depends on where a step runs: the backend, and the shards of `shard_map`."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+AxisName = Hashable | tuple[Hashable, ...]
+
+
+def on_one_device() -> bool:
+    """Whether no array can be sharded. Automatic sharding is not visible while tracing."""
+    return jax.device_count() == 1
+
+
+def on_one_cpu() -> bool:
+    """Whether a branch is free: no accelerator waits for it, and no collective is inside."""
+    return on_one_device() and jax.default_backend() == "cpu"
+
+
+def varying_axes(x: Any) -> frozenset[Hashable]:
+    """The mesh axes along which `x` differs between devices, inside `shard_map`."""
+    aval: Any = jax.typeof(x)
+    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
+
+
+def replicate(x: jax.Array) -> jax.Array:
+    """Gives every device the whole of a small array that is sharded along explicit axes."""
+    sharding: Any = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return x
+    whole = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
+    return jax.sharding.auto_axes(lambda y: y, out_sharding=whole)(x)
+
+
+class Shards:
+    """Joins the devices' partial results for all rows in one collective."""
+
+    def __init__(
+        self, values: Sequence[jax.Array], counts: Sequence[int], axis_name: AxisName | None
+    ) -> None:
+        self.width = sum(counts)
+        self.split: dict[Hashable, np.ndarray] = {}
+        if axis_name is None:
+            return
+        for axis in axis_name if isinstance(axis_name, tuple) else (axis_name,):
+            _require_tracked(axis)
+            split = np.repeat([axis in varying_axes(x) for x in values], counts)
+            if split.any():
+                self.split[axis] = split
+
+    def as_vector(self, partial: jax.Array) -> jax.Array:
+        """One leaf's partial results, ready to be concatenated."""
+        return replicate(jnp.atleast_1d(partial))
+
+    def sum(self, partials: jax.Array) -> jax.Array:
+        """Adds up the shards of each row. The last axis counts rows."""
+        for axis, split in self.split.items():
+            # A row that every device holds whole must count once.
+            counted = split | (lax.axis_index(axis) == 0)
+            partials = jnp.where(jnp.broadcast_to(counted, partials.shape), partials, 0)
+        return lax.psum(partials, tuple(self.split)) if self.split else partials
+
+    def max(self, partials: jax.Array) -> jax.Array:
+        """Takes the largest over the shards of each row."""
+        return lax.pmax(partials, tuple(self.split)) if self.split else partials
+
+
+def _require_tracked(axis: Hashable) -> None:
+    try:
+        index = lax.axis_index(axis)
+    except NameError:
+        raise ValueError(
+            f"`axis_name` holds {axis!r}, but no enclosing `shard_map` has that axis. "
+            "Under `jit`, sharded or not, leave `axis_name` out."
+        ) from None
+    if axis not in varying_axes(index):
+        raise ValueError(
+            f"`axis_name` holds {axis!r}, along which JAX does not track which leaves are shards. "
+            "Use `shard_map` with check_vma=True. Under `pmap` or `vmap`, average the gradients "
+            "with `lax.pmean` and leave `axis_name` out."
+        )

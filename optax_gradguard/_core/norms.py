@@ -1,0 +1,202 @@
+"""The one norm routine."""
+
+import collections
+import functools
+import math
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_gradguard._core.devices import AxisName, Shards, on_one_cpu, on_one_device
+from optax_gradguard._core.rows import Rows
+
+_SMALL_LEAF = 16_384
+_CHUNK = 512
+
+Reduce = Callable[[jax.Array, tuple[int, ...]], jax.Array]
+
+
+def check_ord(ord: Any, *, any_order: bool = False) -> float:
+    """Returns the order as a float. Only `any_order` admits those that are not true norms."""
+    if (isinstance(ord, str) and ord == "fro") or (ord is None and any_order):
+        return 2.0
+    is_number = isinstance(ord, numbers.Real) and not isinstance(ord, bool)
+    if not is_number or math.isnan(ord) or (float(ord) < 1 and not any_order):
+        orders = "a real number" if any_order else "a real number of at least 1"
+        raise ValueError(f"`ord` must be {orders}, inf or 'fro'; got {ord!r}.")
+    return float(ord)
+
+
+def row_norms(rows: Rows, ord: float, axis_name: AxisName | None = None) -> jax.Array:
+    """Measures every row, as one packed vector. It is NaN or Inf where the row holds one."""
+    if not rows.paths:
+        return jnp.zeros(rows.width, rows.dtype)
+    values = [leaf.value for leaf in rows.leaves]
+    layers = tuple(leaf.layers for leaf in rows.leaves)
+    return _row_norms(values, layers, ord, rows.dtype, axis_name)
+
+
+def combine_norms(norms: jax.Array, ord: float) -> jax.Array:
+    """The norm of several rows as one vector, given the norm of each."""
+    peak = jnp.max(norms)
+    # Dividing by the largest keeps the powers in range.
+    unit = jnp.where(jnp.isfinite(peak) & (peak > 0), peak, 1)
+    total = peak if math.isinf(ord) else unit * jnp.sum((norms / unit) ** ord) ** (1 / ord)
+    return jnp.where(jnp.isnan(norms).any(), jnp.nan, total)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _row_norms(
+    values: Sequence[jax.Array],
+    layers: tuple[int | None, ...],
+    ord: float,
+    dtype: np.dtype,
+    axis_name: AxisName | None,
+) -> jax.Array:
+    # A root has no derivative at zero, which would spoil a gradient taken through the optimizer.
+    batch = _Batch(lax.stop_gradient(values), layers, dtype, axis_name)
+    if ord == 2:
+        return _euclidean(batch)
+    if ord in (0, 1):
+        return batch.sum(lambda x: _magnitude(x) if ord else jnp.sign(_magnitude(x)))
+    return _scaled_by_extreme(batch, ord)
+
+
+class _Batch:
+    """Reduces every row of many leaves to one packed vector."""
+
+    def __init__(
+        self,
+        values: Sequence[jax.Array],
+        layers: Sequence[int | None],
+        dtype: np.dtype,
+        axis_name: AxisName | None,
+    ) -> None:
+        self.dtype = dtype
+        counts = [1 if n is None else n for n in layers]
+        self.shards = Shards(values, counts, axis_name)
+        # Small leaves of one shape are stacked into one reduction, which compiles much faster.
+        # Across devices they may be sharded in different ways, and stacking would move them.
+        groups: dict[Hashable, list[int]] = collections.defaultdict(list)
+        for i, (x, n) in enumerate(zip(values, layers, strict=True)):
+            stack = n is None and x.size <= _SMALL_LEAF and on_one_device()
+            groups[(x.shape, x.dtype) if stack else i].append(i)
+        starts = np.cumsum([0, *counts])
+        self.parts: list[tuple[list[jax.Array], bool, np.ndarray]] = [
+            (
+                [values[i] for i in members],
+                len(members) > 1 or layers[members[0]] is not None,
+                np.concatenate([np.arange(starts[i], starts[i + 1]) for i in members]),
+            )
+            for members in groups.values()
+        ]
+
+    def reduce(self, function: Reduce, units: jax.Array | None = None) -> jax.Array:
+        """Applies `function(array, axes)` to this device's rows, each divided by its unit."""
+        results = []
+        for arrays, has_row_axis, rows in self.parts:
+            x = jnp.stack(arrays) if len(arrays) > 1 else arrays[0]
+            axes = tuple(range(has_row_axis, x.ndim))
+            if units is not None:
+                x = _magnitude(x)
+                unit = lax.expand_dims(units[rows if has_row_axis else rows[0]], axes)
+                x = x / unit.astype(x.dtype)
+            results.append(self.shards.as_vector(function(x, axes).astype(self.dtype)))
+        order = np.argsort(np.concatenate([rows for _, _, rows in self.parts]))
+        packed = jnp.concatenate(results)
+        return packed if (np.diff(order) == 1).all() else packed[order]
+
+    def sum(
+        self, function: Callable[[jax.Array], jax.Array], units: jax.Array | None = None
+    ) -> jax.Array:
+        """Sums `function(element)` over each row, on all devices."""
+        return self.shards.sum(self.reduce(lambda x, axes: jnp.sum(function(x), axes), units))
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) if jnp.finfo(x.dtype).bits < 32 else x
+
+
+def _magnitude(x: jax.Array) -> jax.Array:
+    return jnp.abs(_widen(x))
+
+
+def _square(x: jax.Array) -> jax.Array:
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+def _sum_squares(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    # Without the barrier XLA shares the squares with Adam's second moment, and stores them all.
+    return jnp.sum(_square(_widen(lax.optimization_barrier(x))), axes)
+
+
+def _shrunk_norm(x: jax.Array, axes: tuple[int, ...], sum_over: Reduce) -> jax.Array:
+    """Sums the squares of `x` scaled down so far that any norm which fits its type is finite."""
+    x = _widen(x)
+    # The barrier keeps XLA from folding the scale into its own square, which is zero.
+    scale = lax.optimization_barrier(jnp.asarray(1 / _growth(x.dtype), x.dtype))
+    return sum_over(_square(x * scale), axes)
+
+
+def _growth(dtype: Any) -> float:
+    return 2.0 ** (jnp.finfo(dtype).maxexp // 2 + 2)
+
+
+def _sum_in_place(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """A sum for which XLA's CPU backend reserves no copy of `x`: it fuses a reduction of pairs."""
+    kept = x.shape[: x.ndim - len(axes)]
+    size = math.prod(x.shape[len(kept) :])
+    # The pairs are added one by one, so short chunks keep the rounding small.
+    padding = [(0, 0)] * len(kept) + [(0, -size % _CHUNK)]
+    chunks = jnp.pad(x.reshape(*kept, size), padding).reshape(*kept, -(-size // _CHUNK), _CHUNK)
+    zero = np.zeros((), x.dtype)
+    first, second = lax.reduce(
+        (chunks, chunks), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), [len(kept) + 1]
+    )
+    return jnp.sum(first / 2 + second / 2, -1)
+
+
+def _euclidean(batch: _Batch) -> jax.Array:
+    """The 2-norm. Squares overflow long before a norm does, so there is a second, scaled sum."""
+    growth = np.zeros(batch.shards.width, batch.dtype)
+    for arrays, _, rows in batch.parts:
+        growth[rows] = _growth(jnp.float32 if jnp.finfo(arrays[0].dtype).bits <= 32 else "float64")
+
+    def shrunk(sum_over: Reduce) -> jax.Array:
+        return batch.reduce(functools.partial(_shrunk_norm, sum_over=sum_over))
+
+    plain = batch.reduce(_sum_squares)
+    if on_one_cpu():
+        # A second read of the gradient is dear here, and a branch is free.
+        plain = batch.shards.sum(plain)
+        scaled = lax.cond(
+            jnp.isfinite(plain).all(),
+            lambda: plain,
+            lambda: batch.shards.sum(shrunk(_sum_in_place)),
+        )
+    else:
+        # A branch would stall an accelerator and need collectives of its own.
+        plain, scaled = batch.shards.sum(jnp.stack([plain, shrunk(jnp.sum)]))
+    return jnp.where(jnp.isfinite(plain), jnp.sqrt(plain), jnp.sqrt(scaled) * growth)
+
+
+def _scaled_by_extreme(batch: _Batch, ord: float) -> jax.Array:
+    """Any other order, in units of the element that weighs most, so that powers stay in range."""
+    sign = math.copysign(1, ord)
+
+    def extreme_of(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        return jnp.max(sign * _magnitude(x), axes, initial=-jnp.inf if x.size else 0)
+
+    extreme = jnp.abs(batch.shards.max(batch.reduce(extreme_of)))
+    if not math.isinf(ord):
+        usable = jnp.isfinite(extreme) & (extreme > 0)
+        powers = batch.sum(lambda x: x**ord, jnp.where(usable, extreme, 1))
+        extreme = jnp.where(usable, extreme * powers ** (1 / ord), extreme)
+    # Not every backend's maximum passes a NaN on, and a negative order would hide an Inf.
+    bad = batch.sum(lambda x: jnp.where(jnp.isfinite(x), 0, _magnitude(x)))
+    return jnp.where(bad == 0, extreme, bad)

@@ -1,0 +1,1 @@
+"""Reading states and gradients on the host. Imports only `_core`."""

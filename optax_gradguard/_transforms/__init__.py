@@ -1,0 +1,1 @@
+"""The gradient transformations. They run on the device and import only `_core`."""

@@ -1,0 +1,180 @@
+"""The transformation that looks and acts."""
+
+import inspect
+from typing import Any, Literal, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_gradguard._core.adaptive import adaptive
+from optax_gradguard._core.bounds import Bound, Limit
+from optax_gradguard._core.devices import AxisName
+from optax_gradguard._core.patterns import Pattern
+from optax_gradguard._core.rows import Rows
+from optax_gradguard._core.state import Action, GuardState, Interventions
+from optax_gradguard._transforms.masks import masked_rows
+from optax_gradguard._transforms.monitor import Monitor
+from optax_gradguard._transforms.policy import Decision, Policy
+from optax_gradguard._transforms.skipping import update_with_skips
+
+ActionName = Literal["flag", "clip", "zero", "skip_leaf", "skip_step"]
+
+
+class Optimizer(Protocol):
+    """Anything with `init` and `update`, such as a transformation or `optax.MultiSteps`."""
+
+    @property
+    def init(self) -> Any: ...
+    @property
+    def update(self) -> Any: ...
+
+
+def guard_anomalous_norms(
+    inner: Optimizer | None = None,
+    *,
+    action: ActionName = "clip",
+    on_nonfinite: ActionName | None = None,
+    min_norm: Bound = 1e-8,
+    max_norm: Bound = adaptive(),  # noqa: B008 (frozen)
+    max_global_norm: Limit = None,
+    mask: Any = None,
+    ord: float | str = 2,
+    stacked: Pattern | None = None,
+    history: int = 0,
+    axis_name: AxisName | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Tracks every leaf's norm, and protects `inner` from exploding and non-finite gradients.
+
+    By default a leaf far above its own usual norm is clipped, and a step that holds a NaN or Inf
+    is skipped. Other steps reach `inner` unchanged. Vanishing leaves are only ever flagged.
+
+    Args:
+        inner: The optimizer to protect. A skip needs it, and protects nothing outside it.
+        action: What happens to an exploding leaf. `"flag"` only records it, `"clip"` scales it
+            down to its bound, and `"zero"` makes it zeros. `"skip_leaf"` gives it a zero update
+            and keeps its moments. `"skip_step"` makes every update zero and keeps all of
+            `inner`'s state.
+        on_nonfinite: The action for a leaf that holds a NaN or Inf; None follows `action`. Here
+            `"clip"` means `"skip_step"` with an `inner`, and `"zero"` without one.
+        min_norm: A leaf strictly below this bound is flagged as vanishing. A bound is None, a
+            number, a schedule, `adaptive(...)`, or a dict from pattern to one of those.
+        max_norm: A leaf strictly above this bound is exploding.
+        max_global_norm: A number or schedule to which the L2 norm of all finite leaves is
+            clipped, after the per-leaf action. For that alone, also pass `max_norm=None`.
+        mask: A pattern or an optax mask, naming the leaves whose explosion is acted on. All
+            leaves are still flagged, and `on_nonfinite` holds for all.
+        ord: The order of the vector norm: a real number of at least 1, `inf`, or `"fro"` for 2.
+        stacked: A pattern for leaves whose first axis counts layers. Each layer is then
+            measured, judged and acted on alone.
+        history: How many past steps to keep for `read_history`.
+        axis_name: Inside `shard_map`, the mesh axis or axes along which leaves may be shards.
+
+    Returns:
+        A transformation that forwards `params` and extra arguments to `inner`.
+
+    Example:
+        >>> tx = gg.guard_anomalous_norms(optax.adam(1e-3))
+        >>> params = {"w": jnp.ones(2)}
+        >>> updates, opt_state = tx.update({"w": jnp.array([1.0, jnp.nan])}, tx.init(params))
+        >>> updates["w"].tolist(), gg.read_report(opt_state).skipped
+        ([0.0, 0.0], True)
+    """
+    optimizer = _as_transformation(inner)
+    monitor = Monitor(ord, min_norm, max_norm, stacked, history, axis_name)
+    policy = Policy(monitor, action, on_nonfinite, max_global_norm, mask, inner is not None)
+    skips_steps = Action.SKIP_STEP in policy.possible
+    skips_leaves = Action.SKIP_LEAF in policy.possible
+
+    def init(params: optax.Params) -> GuardState:
+        rows, tracked = monitor.init(params)
+        masked_rows(mask, rows)
+        return GuardState(
+            *tracked,
+            step_skipped=jnp.zeros((), bool),
+            interventions=_no_interventions(rows.width),
+            inner_state=optimizer.init(params),
+        )
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
+    ) -> tuple[optax.Updates, GuardState]:
+        found = monitor.inspect(updates, state, params)
+
+        with jax.named_scope("gradguard_act"):
+            decision = policy.decide(found, state.steps_seen)
+            updates = policy.scale(found.rows, decision)
+            if "grad" in extra_args:
+                extra_args["grad"] = _same_treatment(extra_args["grad"], found.rows, decision)
+
+        def run_inner(gradients: optax.Updates) -> tuple[optax.Updates, optax.OptState]:
+            return optimizer.update(gradients, state.inner_state, params, **extra_args)
+
+        if skips_steps or skips_leaves:
+            updates, inner_state = update_with_skips(
+                run_inner,
+                updates,
+                state.inner_state,
+                found.rows,
+                skip_step=decision.skip_step if skips_steps else None,
+                skip_leaf=decision.skips if skips_leaves else None,
+            )
+        else:
+            updates, inner_state = run_inner(updates)
+
+        tracked = monitor.record(state, found, decision.skip_step)
+        interventions = _note(state.interventions, decision, tracked.steps_seen)
+        return updates, GuardState(*tracked, decision.skip_step, interventions, inner_state)
+
+    def _same_treatment(grad: Any, rows: Rows, decision: Decision) -> Any:
+        """A line search takes the gradient a second time, as `grad`: a way in for a NaN."""
+        twin = Rows(grad, stacked)
+        return policy.scale(twin, decision) if twin.paths == rows.paths else grad
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _as_transformation(inner: Optimizer | None) -> optax.GradientTransformationExtraArgs:
+    if inner is None:
+        return optax.with_extra_args_support(optax.identity())
+    if not all(callable(getattr(inner, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            "`inner` must have `init` and `update`, as optax.adam(1e-3) has (note the call); "
+            f"got {inner!r}."
+        )
+    if isinstance(inner, optax.GradientTransformationExtraArgs):
+        return inner
+    # `optax.MultiSteps` takes extra arguments without being of the type that says so.
+    parameters = inspect.signature(inner.update).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        taken = {k: v for k, v in extra_args.items() if takes_all or k in parameters}
+        return inner.update(updates, state, params, **taken)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _no_interventions(width: int) -> Interventions:
+    return Interventions(
+        actions=jnp.zeros(width, jnp.uint8),
+        globally_clipped=jnp.zeros((), bool),
+        total_skips=jnp.zeros((), jnp.int32),
+        skip_streak=jnp.zeros((), jnp.int32),
+        idle_streaks=jnp.zeros(width, jnp.int32),
+        last_blamed=jnp.zeros(width, jnp.int32),
+    )
+
+
+@jax.named_scope("gradguard_record")
+def _note(old: Interventions, decision: Decision, step: jax.Array) -> Interventions:
+    skipped = decision.skip_step
+    blamed = decision.actions > int(Action.CLIP)
+    return Interventions(
+        actions=decision.actions,
+        globally_clipped=decision.globally_clipped,
+        total_skips=old.total_skips + skipped.astype(jnp.int32),
+        skip_streak=jnp.where(skipped, old.skip_streak + 1, 0),
+        idle_streaks=jnp.where(skipped | blamed, old.idle_streaks + 1, 0),
+        last_blamed=jnp.where(blamed, step, old.last_blamed),
+    )

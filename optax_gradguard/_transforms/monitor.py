@@ -1,0 +1,133 @@
+"""Measure, judge and record: the part of an update that trackers and guards share."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_gradguard._core.bounds import BASELINE_FIELDS, Bound, Side, require_ordered
+from optax_gradguard._core.checks import check_count, require_static
+from optax_gradguard._core.devices import AxisName
+from optax_gradguard._core.manifest import rows_at_update, write_manifest
+from optax_gradguard._core.norms import check_ord, combine_norms, row_norms
+from optax_gradguard._core.patterns import Pattern, alternatives
+from optax_gradguard._core.rows import Rows
+from optax_gradguard._core.state import GuardState, Ledger, Ring, TrackState, fresh_ring
+from optax_gradguard._core.verdicts import Verdicts, judge
+
+
+class Findings(NamedTuple):
+    """One step's gradients, measured and judged."""
+
+    rows: Rows
+    norms: jax.Array
+    lower: jax.Array
+    upper: jax.Array
+    verdicts: Verdicts
+    baselines: jax.Array
+
+
+class Monitor:
+    """The checked arguments that `track_grad_norms` and `guard_anomalous_norms` have in common."""
+
+    def __init__(
+        self,
+        ord: Any,
+        min_norm: Bound,
+        max_norm: Bound,
+        stacked: Pattern | None,
+        history: int,
+        axis_name: AxisName | None,
+    ) -> None:
+        require_static(ord, "ord", ("ord", "history"))
+        require_static(history, "history", ("ord", "history"))
+        self.ord = check_ord(ord)
+        self.history = check_count(history, "history", least=0)
+        self.lower, self.upper = Side(min_norm, is_upper=False), Side(max_norm, is_upper=True)
+        require_ordered(self.lower, self.upper)
+        if stacked is not None:
+            alternatives(stacked, "stacked")
+        self.stacked = stacked
+        self.axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+
+    def init(self, params: Any) -> tuple[Rows, TrackState]:
+        rows = Rows.at_init(params, self.stacked)
+        require_ordered(self.lower, self.upper, rows)
+        width, dtype = rows.width, rows.dtype
+        # Each field gets zeros of its own: a shared buffer cannot be donated.
+        return rows, TrackState(
+            steps_seen=jnp.zeros((), jnp.int32),
+            leaf_norms=jnp.zeros(width, dtype),
+            global_norm=jnp.zeros((), dtype),
+            exploding_mask=jnp.zeros(width, bool),
+            vanishing_mask=jnp.zeros(width, bool),
+            nonfinite_mask=jnp.zeros(width, bool),
+            ledger=Ledger(
+                bounds=jnp.zeros((2, width), dtype),
+                verdict_counts=jnp.zeros((3, width), jnp.int32),
+                first_nonfinite=jnp.zeros(width, jnp.int32),
+                baselines=jnp.zeros((2, BASELINE_FIELDS, width), jnp.float32),
+            ),
+            ring=fresh_ring(self.history, width, dtype),
+            manifest=write_manifest(rows, self.ord),
+        )
+
+    def inspect(self, updates: Any, state: TrackState | GuardState, params: Any) -> Findings:
+        """Measures and judges one step's gradients."""
+        self._require_fit(state)
+        width = state.leaf_norms.shape[-1]
+        rows = rows_at_update(updates, params, self.stacked, state.manifest, width)
+        with jax.named_scope("gradguard_measure"):
+            norms = row_norms(rows, self.ord, self.axis_name).astype(state.leaf_norms.dtype)
+        with jax.named_scope("gradguard_judge"):
+            below, above = jnp.asarray(state.ledger.baselines)
+            lower, below = self.lower.step(rows, norms, state.steps_seen, below)
+            upper, above = self.upper.step(rows, norms, state.steps_seen, above)
+            verdicts = judge(rows, norms, lower, upper)
+            return Findings(rows, norms, lower, upper, verdicts, jnp.stack([below, above]))
+
+    @jax.named_scope("gradguard_record")
+    def record(
+        self, state: TrackState | GuardState, found: Findings, skipped: jax.Array | bool = False
+    ) -> TrackState:
+        """The state after a step."""
+        step = jnp.asarray(optax.safe_increment(state.steps_seen))
+        global_norm = combine_norms(found.norms, self.ord)
+        ledger, ring = state.ledger, state.ring
+        is_first = found.verdicts.nonfinite & (ledger.first_nonfinite == 0)
+        if ring is not None:
+            entry = (step, found.norms, found.upper, found.verdicts.codes(), global_norm, skipped)
+            slot = (step - 1) % self.history
+            write = jax.lax.dynamic_update_index_in_dim
+            ring = Ring(*(write(old, new, slot, 0) for old, new in zip(ring, entry, strict=True)))
+        return TrackState(
+            steps_seen=step,
+            leaf_norms=found.norms,
+            global_norm=global_norm,
+            exploding_mask=found.verdicts.exploding,
+            vanishing_mask=found.verdicts.vanishing,
+            nonfinite_mask=found.verdicts.nonfinite,
+            ledger=Ledger(
+                bounds=jnp.stack([found.lower, found.upper]),
+                verdict_counts=ledger.verdict_counts + jnp.stack(found.verdicts).astype(jnp.int32),
+                first_nonfinite=jnp.where(is_first, step, ledger.first_nonfinite),
+                baselines=found.baselines,
+            ),
+            ring=ring,
+            manifest=write_manifest(found.rows, self.ord, state.manifest),
+        )
+
+    def _require_fit(self, state: Any) -> None:
+        if not isinstance(state, TrackState | GuardState):
+            raise TypeError(
+                f"`state` is a {type(state).__name__}, not what this transformation's `init` made. "
+                "To guard a run that was saved without a guard, use "
+                "`tx.init(params)._replace(inner_state=state)`."
+            )
+        length = 0 if state.ring is None else state.ring.steps.shape[-1]
+        if length != self.history:
+            raise ValueError(
+                f"The state was made with history={length}, but this transformation has "
+                f"history={self.history}. Use `state._replace(ring=tx.init(params).ring)`."
+            )

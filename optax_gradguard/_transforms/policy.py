@@ -1,0 +1,139 @@
+"""From verdicts to actions, and from actions to scaled gradients."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_gradguard._core.bounds import Limit, check_limit, limit_at
+from optax_gradguard._core.devices import on_one_cpu
+from optax_gradguard._core.norms import combine_norms
+from optax_gradguard._core.rows import Leaf, Rows
+from optax_gradguard._core.state import Action
+from optax_gradguard._transforms.masks import masked_rows
+from optax_gradguard._transforms.monitor import Findings, Monitor
+
+_ACTIONS = {action.name.lower(): action for action in Action}
+_SKIPPED = -1.0
+
+
+class Decision(NamedTuple):
+    """What to do at one step."""
+
+    actions: jax.Array
+    """The `Action` that each row calls for."""
+    factors: jax.Array
+    """Each row's scale: 1 leaves it alone, 0 zeroes it, and -1 also holds its state."""
+    skip_step: jax.Array
+    globally_clipped: jax.Array
+
+    def skips(self, leaf: Leaf) -> jax.Array:
+        """Whether this leaf's rows are skipped on their own."""
+        return leaf.take(self.factors) < 0
+
+
+class Policy:
+    """The checked arguments that say what a guard does."""
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        action: str,
+        on_nonfinite: str | None,
+        max_global_norm: Limit,
+        mask: Any,
+        has_inner: bool,
+    ) -> None:
+        self.on_exploding = _parse(action, "action", has_inner)
+        self.on_nonfinite = self.on_exploding
+        if on_nonfinite is not None:
+            self.on_nonfinite = _parse(on_nonfinite, "on_nonfinite", has_inner)
+        if self.on_nonfinite == Action.CLIP:
+            self.on_nonfinite = Action.SKIP_STEP if has_inner else Action.ZERO
+        check_limit(max_global_norm, "max_global_norm")
+        if max_global_norm is not None and monitor.ord != 2:
+            raise ValueError(
+                f"`max_global_norm` clips the L2 norm, so it needs ord=2; got ord={monitor.ord:g}."
+            )
+        self.max_global_norm = max_global_norm
+        self.mask = mask
+        # Only what can happen is compiled.
+        self.possible = {self.on_nonfinite}
+        if monitor.upper.bound is not None:
+            self.possible.add(self.on_exploding)
+        if max_global_norm is not None:
+            self.possible.add(Action.CLIP)
+
+    def decide(self, found: Findings, count: jax.Array) -> Decision:
+        """Chooses each row's action and factor, after `count` earlier updates."""
+        norms, nonfinite = found.norms, found.verdicts.nonfinite
+        exploding = found.verdicts.exploding & masked_rows(self.mask, found.rows)
+        actions = jnp.where(exploding, np.uint8(self.on_exploding), np.uint8(Action.FLAG))
+        actions = jnp.where(nonfinite, np.uint8(self.on_nonfinite), actions)
+        skip_step = jnp.any(actions == int(Action.SKIP_STEP))
+
+        factors = jnp.where(actions == int(Action.CLIP), _shrink(norms, found.upper), 1)
+        factors = jnp.where(actions > int(Action.CLIP), 0, factors)
+        globally_clipped = jnp.zeros((), bool)
+        if self.max_global_norm is not None:
+            remaining = combine_norms(jnp.where(nonfinite, 0, norms * factors), 2)
+            scale = _shrink(remaining, limit_at(self.max_global_norm, count, norms.dtype))
+            factors = jnp.where(nonfinite, factors, factors * scale)
+            globally_clipped = (scale < 1) & ~skip_step
+        factors = jnp.where(actions == int(Action.SKIP_LEAF), _SKIPPED, factors)
+        return Decision(actions, *_fence(factors, skip_step), globally_clipped)
+
+    def scale(self, rows: Rows, decision: Decision) -> Any:
+        """Applies the factors to a tree. A factor of 1 leaves every bit as it was."""
+        if not self.possible & {Action.CLIP, Action.ZERO, Action.SKIP_LEAF}:
+            return rows.tree
+        apply = _scale if Action.CLIP in self.possible else _keep_or_zero
+        return rows.map(lambda leaf: apply(leaf.value, leaf.take(decision.factors)))
+
+
+def _parse(name: Any, argument: str, has_inner: bool) -> Action:
+    if not isinstance(name, str) or name not in _ACTIONS:
+        raise ValueError(f"`{argument}` must be one of {list(_ACTIONS)}; got {name!r}.")
+    if name.startswith("skip") and not has_inner:
+        raise ValueError(
+            f"{argument}={name!r} needs `inner`: zeros in front of an optimizer still move its "
+            "state and the parameters. Wrap the optimizer instead of chaining it: "
+            f"guard_anomalous_norms(optax.adam(1e-3), {argument}={name!r})."
+        )
+    return _ACTIONS[name]
+
+
+def _shrink(norm: jax.Array, bound: jax.Array) -> jax.Array:
+    """The factor that brings a norm down to its bound, with no 0/0."""
+    above = norm > bound
+    return jnp.where(above, jnp.maximum(bound, 0) / jnp.where(above & (norm > 0), norm, 1), 1)
+
+
+@jax.jit
+def _fence(factors: jax.Array, skip_step: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns its arguments, in a way that keeps XLA from copying their making into every leaf."""
+    if not on_one_cpu():
+        return lax.optimization_barrier((factors, skip_step))
+    # The CPU backend fuses through a barrier, but never through a branch.
+    return lax.cond(
+        skip_step | jnp.any(factors != 1),
+        lambda: (factors, skip_step),
+        lambda: (jnp.ones_like(factors), jnp.zeros_like(skip_step)),
+    )
+
+
+@jax.jit
+def _keep_or_zero(gradient: jax.Array, factor: jax.Array) -> jax.Array:
+    # A select, since 0 * NaN is NaN.
+    return jnp.where(factor > 0, gradient, jnp.zeros((), gradient.dtype))
+
+
+@jax.jit
+def _scale(gradient: jax.Array, factor: jax.Array) -> jax.Array:
+    # A small factor would underflow in half precision.
+    wide = gradient.dtype if jnp.finfo(gradient.dtype).bits >= 32 else jnp.float32
+    scaled = (gradient.astype(wide) * factor.astype(wide)).astype(gradient.dtype)
+    # Multiplying by 1 would flush denormal numbers.
+    return jnp.where(factor == 1, gradient, _keep_or_zero(scaled, factor))
