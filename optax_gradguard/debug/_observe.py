@@ -1,0 +1,93 @@
+"""`observe_nonfinite`: a probe that calls the host only when an array holds a NaN or an Inf."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def observe_nonfinite(
+    values: jax.Array, *, callback: Callable[[Any, Any], Any], max_indices: int
+) -> jax.Array:
+    """Returns `values` unchanged, and reports the elements that are not finite, if there are any.
+
+    It works under `jit`, `grad`, `scan` and `vmap`. Under `vmap` each bad member is reported on
+    its own, and a clean one is not reported. Finite values cost one read and no call to the host.
+
+    Args:
+        values: the array to watch.
+        callback: called through `jax.debug.callback` as `callback(count, indices)`, with the
+            number of bad elements and the first `max_indices` of their row-major flat indices,
+            padded with -1. Call `jax.effects_barrier()` to wait for it.
+        max_indices: the length of `indices`. It is static, and may be 0.
+
+    Returns:
+        `values`.
+
+    Raises:
+        TypeError: if `values` is not a JAX array, `callback` is not callable, or `max_indices` is
+            not an integer.
+        ValueError: if `max_indices` is negative.
+
+    Example:
+        >>> seen = []
+        >>> def note(count, indices):
+        ...     seen.append((int(count), indices.tolist()))
+        >>> x = jnp.array([[1.0, jnp.nan], [jnp.inf, 4.0]])
+        >>> x = gg.observe_nonfinite(x, callback=note, max_indices=3)
+        >>> jax.effects_barrier()
+        >>> seen
+        [(2, [1, 2, -1])]
+    """
+    if not isinstance(values, jax.Array):
+        raise TypeError(
+            f"`values` must be a JAX array, got {type(values).__name__}. Convert it with "
+            "jnp.asarray, or observe each leaf of a pytree with jax.tree.map."
+        )
+    if not callable(callback):
+        raise TypeError(
+            f"`callback` must be a function of (count, indices), got {type(callback).__name__}."
+        )
+    if isinstance(max_indices, bool) or not isinstance(max_indices, int | np.integer):
+        raise TypeError(
+            f"`max_indices` must be an integer, got {type(max_indices).__name__}. It sets a "
+            "shape, so under jit it must be static."
+        )
+    if max_indices < 0:
+        raise ValueError(f"`max_indices` must be 0 or more, got {max_indices}.")
+    if values.size and jnp.issubdtype(values.dtype, jnp.inexact):
+        _watcher(callback, operator.index(max_indices), values.ndim)(lax.stop_gradient(values))
+    return values
+
+
+def _watcher(callback: Callable[[Any, Any], Any], max_indices: int, ndim: int) -> Any:
+    """Watches an array of rank `ndim`, with any batch axes in front."""
+
+    def report(counts: Any, indices: Any) -> None:
+        for member in np.ndindex(counts.shape):
+            if counts[member]:
+                callback(counts[member], indices[member])
+
+    def locate(values: jax.Array) -> None:
+        bad = ~jnp.isfinite(values).reshape(*values.shape[: values.ndim - ndim], -1)
+        find = functools.partial(jnp.flatnonzero, size=max_indices, fill_value=-1)
+        for _ in range(bad.ndim - 1):
+            find = jax.vmap(find)
+        jax.debug.callback(report, bad.sum(-1), find(bad))
+
+    # Under a plain vmap a cond runs both branches, which would call the host at every step.
+    @jax.custom_batching.custom_vmap
+    def watch(values: jax.Array) -> tuple[()]:
+        lax.cond(jnp.isfinite(values).all(), lambda _: None, locate, values)
+        return ()
+
+    @watch.def_vmap
+    def watch_batch(size: int, batched: Any, values: jax.Array) -> tuple[tuple[()], tuple[()]]:
+        return watch(values), ()
+
+    return watch
