@@ -1,0 +1,136 @@
+"""The arithmetic of a histogram: its edges, counts and moments."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_gradguard._core.reductions import (
+    as_real,
+    may_flatten,
+    mean_terms,
+    safe_mean,
+    sums_and_maxima,
+)
+
+_BLOCK = 32_768
+
+
+class Binned(NamedTuple):
+    """A histogram in three arrays, none of them empty even with no bins."""
+
+    counts: jax.Array
+    """The count of each bin, then that of the non-finite values."""
+    edges: jax.Array
+    summary: jax.Array
+    """The minimum, maximum, sum, sum of squares, mean and deviation of the finite values."""
+
+
+def no_bins(rows: int, bins: int, dtype: np.dtype) -> Binned:
+    """All zeros, in the shapes of a histogram for each row."""
+    return Binned(
+        jnp.zeros((rows, bins + 1), jnp.int32),
+        jnp.zeros((rows, bins + 1), dtype),
+        jnp.zeros((rows, 6), dtype),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def bin_array(x: jax.Array, bins: int) -> Binned:
+    """Counts the finite elements in equal bins, from the least of them to the greatest."""
+    if x.size > np.iinfo(np.int32).max:
+        raise ValueError(
+            f"A histogram counts up to 2**31 - 1 elements, but an array has shape {x.shape}. "
+            "Split it: for scanned layers, with `stacked=`."
+        )
+    source = lax.stop_gradient(x)
+    x = as_real(source)
+    finite = jnp.isfinite(x)
+    kept = jnp.where(finite, x, 0)
+    (size, total, shrunk_total, squares), (high, negated_low) = sums_and_maxima(
+        [finite.astype(jnp.int32), *mean_terms(kept), kept * kept],
+        [jnp.where(finite, x, -jnp.inf), jnp.where(finite, -x, -jnp.inf)],
+    )
+    low, high = jnp.where(size > 0, -negated_low, 0), jnp.where(size > 0, high, 0)
+    mean = jnp.clip(safe_mean(total, shrunk_total, size), low, high)
+    peak = jnp.maximum(-low, high)
+    # The difference of two finite values can overflow, so huge ones are handled scaled down.
+    scale = jnp.where(peak > jnp.finfo(x.dtype).max / 16, 1 / 16, jnp.ones_like(peak))
+    # The barrier gives the counting the very edges that are returned, not a second rounding.
+    edges = lax.optimization_barrier(_edges(low, high, size, scale, bins))
+    if may_flatten(x):
+        counts = _count_by_index(source, edges, scale)
+    else:
+        counts = _count_by_comparing(x, edges, size)
+    deviation = _deviation(x, mean, peak, size, scale)
+    summary = jnp.stack([low, high, total, squares, mean, deviation])
+    return Binned(jnp.append(counts, x.size - size), edges, summary)
+
+
+def _edges(
+    least: jax.Array, greatest: jax.Array, size: jax.Array, scale: jax.Array, bins: int
+) -> jax.Array:
+    info = jnp.finfo(least.dtype)
+    # As in NumPy, a constant gets a range of 1 around it, and no values get the range 0 to 1.
+    middle = jnp.where(size > 0, least, 0.5)
+    low = jnp.where(least == greatest, middle - 0.5, least) * scale
+    high = jnp.where(least == greatest, middle + 0.5, greatest) * scale
+    # Bins finer than the floats themselves would have equal edges.
+    narrowest = bins * jnp.maximum(2 * info.eps * jnp.maximum(-low, high), 4 * info.tiny)
+    margin = jnp.maximum(narrowest - (high - low), 0) / 2
+    limit = info.max * scale
+    low = jnp.clip(low - margin, -limit, limit - narrowest)
+    high = jnp.clip(high + margin, narrowest - limit, limit)
+    inner = (low + jnp.arange(1, bins, dtype=low.dtype) * ((high - low) / bins)) / scale
+    first, last = jnp.minimum(low / scale, least), jnp.maximum(high / scale, greatest)
+    return jnp.concatenate([first[None], inner, last[None]])
+
+
+def _count_by_index(x: jax.Array, edges: jax.Array, scale: jax.Array) -> jax.Array:
+    """Works out each element's bin, in blocks whose indices stay in a CPU's cache."""
+    bins = len(edges) - 1
+    low = edges[0] * scale
+    density = bins / (edges[-1] * scale - low)
+
+    def count(block: jax.Array) -> jax.Array:
+        block = as_real(block)
+        guess = jnp.clip(((block * scale - low) * density).astype(jnp.int32), 0, bins - 1)
+        # Unsigned indices spare the code that wraps negative ones around.
+        index = guess.astype(jnp.uint32)
+        below, above = (edges.at[i].get(mode="promise_in_bounds") for i in (index, index + 1))
+        # Rounding can put the guess one bin off.
+        index += (block >= above).astype(jnp.uint32) - (block < below).astype(jnp.uint32)
+        index = jnp.where(jnp.isfinite(block), jnp.minimum(index, bins - 1), bins)
+        return jnp.zeros(bins + 1, jnp.int32).at[index].add(1, mode="promise_in_bounds")[:-1]
+
+    flat = x.ravel()
+    whole = x.size - x.size % _BLOCK
+    counts = count(flat[whole:])
+    if whole:
+        starts = np.arange(0, whole, _BLOCK, dtype=np.int32)
+        blocks = lax.map(lambda start: count(lax.dynamic_slice(flat, [start], [_BLOCK])), starts)
+        counts += blocks.sum(0, dtype=jnp.int32)
+    return counts
+
+
+def _count_by_comparing(x: jax.Array, edges: jax.Array, size: jax.Array) -> jax.Array:
+    """Compares each element with each edge: a plain sum, which shards and needs no atomics."""
+    axes = tuple(range(x.ndim))
+    x = lax.expand_dims(jnp.where(jnp.isfinite(x), x, jnp.inf), [x.ndim])
+    below = jnp.sum(x < lax.expand_dims(edges[:-1], axes), axes, jnp.int32)
+    return jnp.diff(jnp.append(below, size))
+
+
+def _deviation(
+    x: jax.Array, mean: jax.Array, peak: jax.Array, size: jax.Array, scale: jax.Array
+) -> jax.Array:
+    """The standard deviation, from offsets to the mean: the sum of squares would cancel."""
+    # In units of the largest element, no square that matters leaves the range of the type.
+    unit = jnp.maximum(peak * scale, jnp.finfo(x.dtype).tiny)
+    offsets = jnp.where(jnp.isfinite(x), (x * scale - mean * scale) / unit, 0)
+    sums, _ = sums_and_maxima([offsets, offsets * offsets])
+    first, second = (total / jnp.maximum(size, 1).astype(x.dtype) for total in sums)
+    return jnp.sqrt(jnp.maximum(second - first * first, 0)) * unit / scale

@@ -1,0 +1,64 @@
+"""Histograms of a model's parameters."""
+
+import ast
+import contextlib
+import re
+from typing import Any
+
+from optax_gradguard._core.checks import check_count
+from optax_gradguard._core.histograms import MetricsHistogram
+from optax_gradguard._core.paths import flatten_with_keys, has_norm
+from optax_gradguard._core.patterns import list_paths
+
+
+def compute_weight_stats(
+    params: Any, repattern: str | re.Pattern[str] = ".*", *, bins: int = 64
+) -> dict[str, MetricsHistogram]:
+    r"""Makes a histogram of each chosen leaf. Safe under `jit`, with `repattern` static.
+
+    Args:
+        params: Any pytree. Leaves that hold no floating-point numbers are left out.
+        repattern: A regex, given to `re.match` with a dotted path such as `layers.0.weight`.
+        bins: The number of bins.
+
+    Returns:
+        A dict with keys such as `layers/0/weight/histogram`. It is empty if no leaf matches.
+
+    Example:
+        >>> params = {"layers": [{"bias": jnp.zeros(2), "weight": jnp.ones((2, 2))}]}
+        >>> list(gg.metrics.compute_weight_stats(params, r"layers\.\d+\.weight"))
+        ['layers/0/weight/histogram']
+    """
+    bins = check_count(bins, "bins", least=1)
+    try:
+        regex = re.compile(repattern)
+    except (re.error, TypeError) as error:
+        raise ValueError(
+            f"`repattern` must be a regex such as '.*kernel', and static under `jit`; "
+            f"got {repattern!r}: {error}."
+        ) from None
+    histograms, owners = {}, {}
+    for keys, leaf in flatten_with_keys(params):
+        names = [name for key in keys for name in _names(key)]
+        if not has_norm(leaf) or not regex.match(".".join(names)):
+            continue
+        name = "/".join([*names, "histogram"])
+        if name in owners:
+            raise ValueError(
+                f"The leaves {list_paths([owners[name], ''.join(keys)])} would share the key "
+                f"{name!r}. Rename one, or leave it out with `repattern`."
+            )
+        owners[name] = "".join(keys)
+        histograms[name] = MetricsHistogram.from_array(leaf, bins)
+    return histograms
+
+
+def _names(key: str) -> list[str]:
+    """One piece of a path without its punctuation: `['a']` and `.a` both give `a`."""
+    if not (key.startswith("[") and key.endswith("]")):
+        return [key.removeprefix(".")]
+    with contextlib.suppress(ValueError, SyntaxError):
+        value = ast.literal_eval(key[1:-1])
+        # The keys of a flattened Flax dict are tuples of names.
+        return [*map(str, value)] if isinstance(value, tuple) else [str(value)]
+    return [key[1:-1].removeprefix("<flat index ").removesuffix(">")]
