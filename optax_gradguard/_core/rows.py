@@ -40,11 +40,18 @@ class Leaf:
     def shape(self) -> tuple[int, ...]:
         return np.shape(self.value)
 
-    def take(self, vector: jax.Array) -> jax.Array:
-        """Picks this leaf's part of a packed vector, ready to broadcast against the leaf."""
+    def take(self, vector: jax.Array, start: jax.Array | None = None) -> jax.Array:
+        """Picks this leaf's part of a packed vector, ready to broadcast against the leaf.
+
+        A traced `start` stands in for `first_row`.
+        """
+        count = 1 if self.layers is None else self.layers
+        if start is None:
+            part = jax.lax.slice_in_dim(vector, self.first_row, self.first_row + count)
+        else:
+            part = jax.lax.dynamic_slice_in_dim(vector, start, count)
         if self.layers is None:
-            return jax.lax.index_in_dim(vector, self.first_row, keepdims=False)
-        part = jax.lax.slice_in_dim(vector, self.first_row, self.first_row + self.layers)
+            return jax.lax.squeeze(part, [0])
         return jax.lax.expand_dims(part, range(1, len(self.shape)))
 
 

@@ -1,5 +1,6 @@
 """Finding our states in whatever holds them, and fetching them from the device."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,11 +19,20 @@ _PARTS = {"ledger": Ledger, "ring": Ring, "interventions": Interventions}
 
 def _is_state(node: Any) -> bool:
     """Whether a node is one of our states, live or as the dict that a checkpoint restores to."""
-    if isinstance(node, tuple):
-        fields = getattr(node, "_fields", ())
-    else:
-        fields = node if hasattr(node, "keys") and isinstance(node, Mapping) else ()
-    return "manifest" in fields and "steps_seen" in fields
+    cls = type(node)
+    if cls is dict or _is_mapping(cls):
+        return "manifest" in node and "steps_seen" in node
+    return _is_state_class(cls)
+
+
+@functools.cache
+def _is_mapping(cls: type) -> bool:
+    return issubclass(cls, Mapping)
+
+
+@functools.cache
+def _is_state_class(cls: type) -> bool:
+    return {"manifest", "steps_seen"} <= set(getattr(cls, "_fields", ()))
 
 
 def _fields(node: Any) -> Mapping[str, Any]:
@@ -31,7 +41,8 @@ def _fields(node: Any) -> Mapping[str, Any]:
 
 def _walk(tree: Any, place: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
     # Naming every one of Adam's moments would take longer than the whole read.
-    if not any(map(_may_hold_state, jax.tree.leaves(tree, is_leaf=_is_state))):
+    one_of_each_type = {type(node): node for node in jax.tree.leaves(tree, is_leaf=_is_state)}
+    if not any(map(_may_hold_state, one_of_each_type.values())):
         return
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_state):
         if not _may_hold_state(node):

@@ -1,5 +1,6 @@
 """From verdicts to actions, and from actions to scaled gradients."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -26,12 +27,18 @@ class Decision(NamedTuple):
     """The `Action` that each row calls for."""
     factors: jax.Array
     """Each row's scale: 1 leaves it alone, 0 zeroes it, and -1 also holds its state."""
+    starts: dict[int, jax.Array]
+    """Each leaf's first row as a traced value, where that helps the compiler."""
     skip_step: jax.Array
     globally_clipped: jax.Array
 
+    def factor(self, leaf: Leaf) -> jax.Array:
+        """The scale of this leaf's rows."""
+        return leaf.take(self.factors, self.starts.get(leaf.first_row))
+
     def skips(self, leaf: Leaf) -> jax.Array:
         """Whether this leaf's rows are skipped on their own."""
-        return leaf.take(self.factors) < 0
+        return self.factor(leaf) < 0
 
 
 class Policy:
@@ -65,6 +72,7 @@ class Policy:
             self.possible.add(self.on_exploding)
         if max_global_norm is not None:
             self.possible.add(Action.CLIP)
+        self.acts_on_leaves = bool(self.possible & {Action.CLIP, Action.ZERO, Action.SKIP_LEAF})
 
     def decide(self, found: Findings, count: jax.Array) -> Decision:
         """Chooses each row's action and factor, after `count` earlier updates."""
@@ -83,14 +91,15 @@ class Policy:
             factors = jnp.where(nonfinite, factors, factors * scale)
             globally_clipped = (scale < 1) & ~skip_step
         factors = jnp.where(actions == int(Action.SKIP_LEAF), _SKIPPED, factors)
-        return Decision(actions, *_fence(factors, skip_step), globally_clipped)
+        starts = tuple(leaf.first_row for leaf in found.rows.leaves if self.acts_on_leaves)
+        return Decision(actions, *_fence(factors, starts, skip_step), globally_clipped)
 
     def scale(self, rows: Rows, decision: Decision) -> Any:
         """Applies the factors to a tree. A factor of 1 leaves every bit as it was."""
-        if not self.possible & {Action.CLIP, Action.ZERO, Action.SKIP_LEAF}:
+        if not self.acts_on_leaves:
             return rows.tree
         apply = _scale if Action.CLIP in self.possible else _keep_or_zero
-        return rows.map(lambda leaf: apply(leaf.value, leaf.take(decision.factors)))
+        return rows.map(lambda leaf: apply(leaf.value, decision.factor(leaf)))
 
 
 def _parse(name: Any, argument: str, has_inner: bool) -> Action:
@@ -111,16 +120,19 @@ def _shrink(norm: jax.Array, bound: jax.Array) -> jax.Array:
     return jnp.where(above, jnp.maximum(bound, 0) / jnp.where(above & (norm > 0), norm, 1), 1)
 
 
-@jax.jit
-def _fence(factors: jax.Array, skip_step: jax.Array) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=1)
+def _fence(
+    factors: jax.Array, starts: tuple[int, ...], skip_step: jax.Array
+) -> tuple[jax.Array, dict[int, jax.Array], jax.Array]:
     """Returns its arguments, in a way that keeps XLA from copying their making into every leaf."""
     if not on_one_cpu():
-        return lax.optimization_barrier((factors, skip_step))
-    # The CPU backend fuses through a barrier, but never through a branch.
+        return lax.optimization_barrier((factors, {}, skip_step))
+    # The CPU backend fuses through a barrier, but never through a branch. With the starts hidden
+    # too, leaves of one shape share one kernel, which compiles several times as fast.
     return lax.cond(
         skip_step | jnp.any(factors != 1),
-        lambda: (factors, skip_step),
-        lambda: (jnp.ones_like(factors), jnp.zeros_like(skip_step)),
+        lambda: (factors, {start: np.uint32(start) for start in starts}, skip_step),
+        lambda: (jnp.ones_like(factors), dict.fromkeys(starts, np.uint32(0)), np.False_),
     )
 
 
