@@ -1,0 +1,120 @@
+"""The transformation that looks at a gradient's elements."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_gradguard._core.checks import check_count, check_number, require_static
+from optax_gradguard._core.manifest import rows_at_update, write_manifest
+from optax_gradguard._core.patterns import Pattern, alternatives
+from optax_gradguard._core.rows import Rows
+from optax_gradguard._core.statistics import StatsState, no_statistics, row_statistics
+
+_STATIC_ARGS = ("histogram_bins", "every")
+
+
+def track_grad_stats(
+    *,
+    threshold: float | jax.Array = 1e-6,
+    histogram_bins: int = 0,
+    every: int = 1,
+    stacked: Pattern | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Records statistics of every leaf's elements, and passes the updates on unchanged.
+
+    They are the mean and the largest absolute value, the fraction of elements that vanish, and
+    optionally a histogram.
+
+    Args:
+        threshold: An element vanishes if its absolute value is strictly below this number.
+        histogram_bins: The number of bins in each leaf's histogram, or 0 for none.
+        every: Measure at the first update and then at every `every`-th. The updates between
+            do not read the gradients.
+        stacked: A pattern for leaves whose first axis counts layers. Each layer is then
+            measured alone.
+
+    Returns:
+        A transformation whose state `read_stats` and `GradDiagnostics.update` read.
+
+    Example:
+        >>> tx = optax.chain(gg.track_grad_stats(), optax.adam(1e-3))
+        >>> grads = {"w": jnp.array([0.0, -4.0])}
+        >>> updates, opt_state = tx.update(grads, tx.init(grads))
+        >>> gg.read_stats(opt_state)["['w']"]
+        {'mean_abs_grad': 2.0, 'max_abs_grad': 4.0, 'vanishing_frac': 0.5}
+    """
+    require_static(histogram_bins, "histogram_bins", _STATIC_ARGS)
+    require_static(every, "every", _STATIC_ARGS)
+    check_number(threshold, "threshold")
+    bins = check_count(histogram_bins, "histogram_bins", least=0)
+    every = check_count(every, "every", least=1)
+    if stacked is not None:
+        alternatives(stacked, "stacked")
+
+    def init(params: optax.Params) -> StatsState:
+        rows = Rows.at_init(params, stacked)
+        return StatsState(
+            steps_seen=jnp.zeros((), jnp.int32),
+            measured_at=jnp.zeros((), jnp.int32),
+            threshold_used=jnp.zeros((), rows.dtype),
+            **no_statistics(rows.width, bins, rows.dtype)._asdict(),
+            manifest=write_manifest(rows),
+        )
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
+    ) -> tuple[optax.Updates, StatsState]:
+        del extra_args
+        _require_fit(state, bins)
+        rows = rows_at_update(updates, params, stacked, state.manifest, state.mean_abs.shape[-1])
+        values = [leaf.value for leaf in rows.leaves]
+        layers = tuple(leaf.layers for leaf in rows.leaves)
+        with jax.named_scope("gradguard_stats"):
+            limit = jnp.asarray(threshold, state.threshold_used.dtype)
+            state = _advance(state, values, limit, layers=layers, every=every)
+            return updates, state._replace(manifest=write_manifest(rows, previous=state.manifest))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@functools.partial(jax.jit, static_argnames=("layers", "every"))
+def _advance(
+    state: StatsState,
+    values: Sequence[jax.Array],
+    threshold: jax.Array,
+    *,
+    layers: tuple[int | None, ...],
+    every: int,
+) -> StatsState:
+    step = jnp.asarray(optax.safe_increment(state.steps_seen))
+
+    def measure() -> StatsState:
+        found = row_statistics(
+            values, threshold, layers=layers, bins=_bins(state), dtype=state.mean_abs.dtype
+        )
+        return state._replace(measured_at=step, threshold_used=threshold, **found._asdict())
+
+    if every == 1:
+        return measure()._replace(steps_seen=step)
+    is_due = state.steps_seen % every == 0
+    return jax.lax.cond(is_due, measure, lambda: state)._replace(steps_seen=step)
+
+
+def _bins(state: StatsState) -> int:
+    return state.bin_edges.shape[-1] - 1
+
+
+def _require_fit(state: Any, bins: int) -> None:
+    if not isinstance(state, StatsState):
+        raise TypeError(
+            f"`state` is a {type(state).__name__}, not what the `init` of `track_grad_stats` made."
+        )
+    if _bins(state) != bins:
+        raise ValueError(
+            f"The state was made with histogram_bins={_bins(state)}, but this transformation has "
+            f"histogram_bins={bins}. Replace that part of the state with a new one from `init`."
+        )
