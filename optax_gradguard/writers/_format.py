@@ -1,0 +1,81 @@
+"""The lines of a log, as writer and reader both see them. The format is in docs/logs.md."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FORMAT_NAME = "optax_gradguard.log"
+FORMAT_VERSION = 1
+LONGEST_LINE = 32 * 2**20
+DEEPEST_NESTING = 32
+NONFINITE_WORDS = ("NaN", "Infinity", "-Infinity")
+BLANK = " \t\r\n\ufeff"
+
+# A string that a cut left open runs to the end of the line.
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")] = 1
+_DEPTH_CHANGE[list(b"]}")] = -1
+
+
+class CutOffError(ValueError):
+    """A line that stops half way, as a killed process leaves it."""
+
+
+class NewerFormatError(ValueError):
+    """A log that is not damaged, only written by a later release."""
+
+
+def local_path(path: Any, argument: str) -> Path:
+    """Checks that an argument names something on a local or mounted disk."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`{argument}` must be a string or a path; got {path!r}.")
+    if re.match(r"\w{2,}://", str(path)):
+        raise ValueError(f"`{argument}` must be on a local or mounted disk; got {str(path)!r}.")
+    return Path(path).expanduser()
+
+
+def parse_line(line: str) -> dict[str, Any]:
+    """Parses one line that is not blank. An error's message continues "line N ..."."""
+    if len(line) > LONGEST_LINE:
+        raise ValueError(f"is longer than the limit of {LONGEST_LINE // 2**20} MiB")
+    line = line.strip(BLANK)
+    if line.count("[") + line.count("{") > DEEPEST_NESTING and _depths(line)[0] > DEEPEST_NESTING:
+        raise ValueError(f"is nested deeper than the limit of {DEEPEST_NESTING} levels")
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        # After a power cut, a file may end in zeros.
+        if not line.strip("\0") or (line.startswith("{") and _depths(line)[1] > 0):
+            raise CutOffError("stops half way, and a log has one whole object a line") from None
+        raise ValueError(f"is not JSON ({error.msg}: column {error.colno})") from None
+    except ValueError:
+        raise ValueError("holds a number with too many digits") from None
+    if not isinstance(record, dict):
+        raise ValueError("is not a JSON object, and a log has one object a line")
+    return record
+
+
+def check_header(record: dict[str, Any]) -> None:
+    """Raises unless a record is the header of a log that this release understands."""
+    if record.get("format") != FORMAT_NAME:
+        raise ValueError(f'is not the header that a log starts with ("format": "{FORMAT_NAME}")')
+    version = record.get("version")
+    if type(version) is not int or version < 1:
+        raise ValueError("has no whole number as its `version`")
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"has format version {version}, and this optax_gradguard reads up to version "
+            f"{FORMAT_VERSION}. Upgrade optax_gradguard"
+        )
+
+
+def _depths(line: str) -> tuple[int, int]:
+    """The deepest nesting in a line, and the nesting at its end."""
+    outside_strings = _STRING.sub("", line).encode(errors="replace")
+    changes = _DEPTH_CHANGE[np.frombuffer(outside_strings, np.uint8)]
+    return int(changes[changes != 0].cumsum(dtype=np.int32).max(initial=0)), int(changes.sum())
