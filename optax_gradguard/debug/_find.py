@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
@@ -18,7 +17,7 @@ from optax_gradguard.debug._origin import NanOrigin, source_line
 from optax_gradguard.debug._program import Program
 from optax_gradguard.debug._replay import Replay
 from optax_gradguard.debug._search import Birth, Element, NotReproduced, find_birth
-from optax_gradguard.debug._sites import Path, label_sites
+from optax_gradguard.debug._sites import label_sites
 from optax_gradguard.debug._source import Frame
 
 
@@ -86,8 +85,7 @@ def _run_compiled(call: Call) -> tuple[bool, tuple[str, ...]]:
 
 def _locate(call: Call, bad_loss: bool, affected: tuple[str, ...], caller: Frame) -> NanOrigin:
     unlabelled = jax.make_jaxpr(call.loss)(*call.arrays)
-    jaxpr, sites = label_sites(unlabelled)
-    loss = Replay(Program(jaxpr), call.arrays)
+    loss = Replay(Program(label_sites(unlabelled, keep_lines=True)[0]), call.arrays)
     in_loss = _worst_output(loss)
     if in_loss and (bad_loss or not affected):
         birth = find_birth(in_loss, call.is_mask)
@@ -95,14 +93,15 @@ def _locate(call: Call, bad_loss: bool, affected: tuple[str, ...], caller: Frame
     elif bad_loss:
         raise NotReproduced
     else:
+        jaxpr, sites = label_sites(unlabelled, keep_lines=False)
+        dtype = jaxpr.out_avals[0].dtype
         try:
-            gradient = _gradient_program(jaxpr_as_fun(jaxpr), call, jaxpr.out_avals[0].dtype)
+            replay = _replay_gradient(jaxpr_as_fun(jaxpr), call, dtype)
         except Exception:
             # A custom rule that closes over traced values cannot be run once their trace is over.
             # The compiled run has shown that the loss itself can be differentiated.
-            gradient = _gradient_program(lambda *x: [call.loss(*x)], call, jaxpr.out_avals[0].dtype)
-            loss, sites = Replay(Program(unlabelled), call.arrays), list[Path]()
-        replay = Replay(gradient, [*call.arrays, np.ones((), jaxpr.out_avals[0].dtype)])
+            replay = _replay_gradient(lambda *arrays: [call.loss(*arrays)], call, dtype)
+            loss, sites = Replay(Program(unlabelled), call.arrays), []
         if not (start := _worst_output(replay)):
             raise NotReproduced
         birth = find_birth(start, call.is_mask)
@@ -113,16 +112,17 @@ def _locate(call: Call, bad_loss: bool, affected: tuple[str, ...], caller: Frame
     return dataclasses.replace(origin, hint=f"{origin.hint} {_hints.ONLY_WITHOUT_JIT}")
 
 
-def _gradient_program(loss: Callable[..., Any], call: Call, dtype: Any) -> Program:
-    """A program from the arrays and the loss's cotangent to the gradients."""
+def _replay_gradient(loss: Callable[..., Any], call: Call, dtype: Any) -> Replay:
     count = len(call.paths)
 
     def gradient(arrays: Sequence[Any], cotangent: Any) -> Any:
         _, pullback = jax.vjp(lambda *trained: loss(*trained, *arrays[count:]), *arrays[:count])
         return pullback([cotangent])
 
-    jaxpr = jax.make_jaxpr(gradient)(call.arrays, jax.ShapeDtypeStruct((), jnp.dtype(dtype)))
-    return Program(jaxpr, cotangents=[False] * len(call.arrays) + [True])
+    one = np.ones((), dtype)
+    jaxpr = jax.make_jaxpr(gradient)(call.arrays, one)
+    program = Program(jaxpr, cotangents=[False] * len(call.arrays) + [True])
+    return Replay(program, [*call.arrays, one])
 
 
 def _worst_output(replay: Replay) -> Element | None:
@@ -156,14 +156,15 @@ def _report(
     )
     if operation:
         fields = ("primitive", "index", "operands", "value", "dtype", "iterations")
-        origin = dataclasses.replace(origin, **{name: getattr(operation, name) for name in fields})
+        values = {name: getattr(operation, name) for name in fields}
+        origin = dataclasses.replace(origin, **values, _of_derivative=operation.of_derivative)
     if birth.given is None:
         assert operation is not None
         hint = _hints.for_operation(operation, birth.from_constant_inf, loss_is_finite)
         return dataclasses.replace(origin, hint=hint)
 
     replay, slot, index = birth.given
-    array = np.asarray(replay.program.constants.get(slot, None))
+    array = np.asarray(replay.program.constants.get(slot))
     if slot not in replay.program.constants and not call.is_mask(slot):
         array, argument = np.asarray(call.arrays[slot]), call.names[slot]
         hint = _hints.BAD_PARAMETER if slot < len(call.paths) else _hints.BAD_DATA

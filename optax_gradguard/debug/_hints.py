@@ -15,7 +15,7 @@ NO_SPREAD = (
     "The standard deviation of equal values has no derivative. Use jnp.sqrt(jnp.var(x) + 1e-6)."
 )
 ROOT_AT_ZERO = (
-    "A root has an infinite slope at zero. Add a small epsilon under it, as in "
+    "At zero a root has an infinite slope, and no reciprocal. Add a small epsilon, as in "
     "jnp.sqrt(x + 1e-12), or use optax.safe_norm(x, min_norm=1e-6) if it is a norm."
 )
 NEGATIVE_ROOT = (
@@ -57,6 +57,11 @@ EXP_OVERFLOW = (
 OVERFLOW = (
     "The result is too large for its dtype. Values that grow at every step or layer need "
     "normalising, or a smaller step size. If they are meant to be this large, use float64."
+)
+EXPLODING_GRADIENT = (
+    "The gradient grows on its way back until it overflows, as it does through many steps or "
+    "layers that each amplify it. Use smaller weights, normalise between the steps, or cut the "
+    "chain with jax.lax.stop_gradient."
 )
 MASKED_SOFTMAX = (
     "Every entry of a softmax row is masked with -inf, as for a query that is all padding, so it "
@@ -144,7 +149,7 @@ def for_operation(operation: Operation, from_constant_inf: bool, loss_is_finite:
         by_hand = operation.primitive == "sub" and operation.operands == (-cmath.inf,) * 2
         return MASKED_SOFTMAX if by_hand or operation.functions & _SOFTMAXES else CONSTANT_INF
     cause = _cause(operation)
-    if operation.in_custom_rule and not operation.functions & _SOLVERS:
+    if operation.in_custom_rule:
         return f"{CUSTOM_RULE} {cause}"
     if operation.before_where and loss_is_finite:
         return f"{UNSAFE_BRANCH} {cause}"
@@ -183,4 +188,6 @@ def _cause(operation: Operation) -> str:
         return DIVISION
     if name in _EXPONENTIALS:
         return EXP_OVERFLOW
-    return OVERFLOW if cmath.isinf(operation.value) or name == "dot_general" else OUTSIDE_DOMAIN
+    if cmath.isinf(operation.value) or name == "dot_general":
+        return EXPLODING_GRADIENT if operation.backward else OVERFLOW
+    return OUTSIDE_DOMAIN

@@ -32,7 +32,10 @@ class Operation:
     functions: frozenset[str]
     """The library functions that it is part of."""
     backward: bool = False
+    of_derivative: bool = False
+    """Whether `value` came out of this operation's derivative."""
     in_custom_rule: bool = False
+    """Whether it is part of a differentiation rule that the user wrote."""
     before_where: bool = False
     """Whether its own result is bad, and goes on to a `where`."""
 
@@ -80,17 +83,21 @@ def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) 
         return dataclasses.replace(
             original,
             value=seen.value,
+            dtype=seen.dtype,
             backward=True,
+            of_derivative=True,
             before_where=bool(twin.mark) and _feeds_where(routes[0]),
         )
     outer = () if site is None else sites[site]
     frames = user_frames(stack_of(outer))
+    inner = tuple(frame for frame in seen.frames if frame not in frames)
+    own_body = any(user_frames(stack_of(route[-1][1].path)) != frames for route in routes)
     return dataclasses.replace(
         seen,
-        frames=frames + tuple(frame for frame in seen.frames if frame not in frames),
+        frames=frames + inner,
         functions=seen.functions | library_functions(outer),
         backward=True,
-        in_custom_rule=custom,
+        in_custom_rule=custom and (bool(inner) or own_body),
     )
 
 

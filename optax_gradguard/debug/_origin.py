@@ -63,6 +63,7 @@ class NanOrigin:
     argument: str | None = None
     affected: tuple[str, ...] = ()
     hint: str
+    _of_derivative: bool = dataclasses.field(default=False, repr=False)
 
     def __str__(self) -> str:
         lines = [self._headline(), *self._listing(), ""]
@@ -109,13 +110,12 @@ class NanOrigin:
             facts.append(("argument", f"{name} holds {outcome}"))
         elif self.primitive:
             operands = ", ".join(map(_number, self.operands[:_MAX_LISTED]))
-            call = f"{self.primitive}({operands})"
-            if self.primitive not in ELEMENTWISE:
-                call = f"{self.primitive}, on values as large as ({operands}),"
-            if self.phase == "backward":
-                facts.append(("operation", f"differentiating {call} gave {outcome}"))
-            else:
-                facts.append(("operation", f"{call} gave {outcome}"))
+            elementwise = self.primitive in ELEMENTWISE
+            call = f"{self.primitive}({operands})" if elementwise else self.primitive
+            subject = f"the derivative of {call}" if self._of_derivative else call
+            facts.append(("operation", f"{subject} gave {outcome}"))
+            if operands and not elementwise:
+                facts.append(("operands", f"{operands} (the largest number read from each)"))
         if self.iterations:
             order = " (outermost loop first)" if len(self.iterations) > 1 else ""
             facts.append(("iteration", ", ".join(map(str, self.iterations)) + order))

@@ -89,9 +89,17 @@ def find_birth(start: Element, is_mask: Callable[[int], bool]) -> Birth:
                 return Birth(element)
             if element.mark == NAN and parents[0].mark != NAN:
                 pending.append(Birth(element, from_constant_inf=True))
-            pending += [(parent, element) for parent in reversed(parents)]
+            if reader is None or not _only_lines_up(element, reader):
+                reader = element
+            pending += [(parent, reader) for parent in reversed(parents)]
     assert constant is not None
     return constant
+
+
+def _only_lines_up(element: Element, reader: Element) -> bool:
+    """Whether an element was only moved into place for a loop, as `vmap` does to a `scan`."""
+    entered = len(reader.replay.route) > len(element.replay.route)
+    return entered and element.producer.name == "transpose"
 
 
 def _bad_parents(element: Element) -> list[Element]:

@@ -19,8 +19,12 @@ _PRINTS = frozenset({"debug_callback", "debug_print"})
 _SITE = re.compile(r"gradguard_site_(\d+)")
 
 
-def label_sites(jaxpr: Any) -> tuple[Any, list[Path]]:
-    """Copies a jaxpr with a site on each equation. Also returns the path of each site."""
+def label_sites(jaxpr: Any, *, keep_lines: bool) -> tuple[Any, list[Path]]:
+    """Copies a jaxpr with a site on each equation. Also returns the path of each site.
+
+    A copy to differentiate should not `keep_lines`: JAX would credit the operations of a
+    `custom_jvp` rule to the line that called the function, and not to the rule's own.
+    """
     sites: list[Path] = []
 
     def label(value: Any, callers: Path) -> Any:
@@ -43,7 +47,8 @@ def label_sites(jaxpr: Any) -> tuple[Any, list[Path]]:
         # The gradient runs a custom rule in place of the body, so the whole call is one site.
         if eqn.primitive.name not in CUSTOM_RULES:
             params = {name: label(value, path) for name, value in params.items()}
-        return eqn.replace(params=params, source_info=eqn.source_info.replace(name_stack=scope))
+        source = eqn.source_info if keep_lines else source_info_util.new_source_info()
+        return eqn.replace(params=params, source_info=source.replace(name_stack=scope))
 
     return label(jaxpr, ()), sites
 
