@@ -20,8 +20,11 @@ from optax_gradguard._report.reading import (
     read_reports,
 )
 from optax_gradguard._report.report import Report, StuckError
+from optax_gradguard._report.stats import read_stats
 from optax_gradguard._transforms.guard import guard_anomalous_norms
+from optax_gradguard._transforms.stats import track_grad_stats
 from optax_gradguard._transforms.track import track_grad_norms
+from optax_gradguard.debug import NanOrigin, find_nan_origin, observe_nonfinite, profile_call
 
 if TYPE_CHECKING:
     from optax_gradguard import metrics, plots, writers
@@ -33,24 +36,30 @@ __version__ = "0.1.0"
 __all__ = [
     "GradDiagnostics",
     "History",
+    "NanOrigin",
     "Report",
     "StuckError",
     "adaptive",
     "compute_grad_report",
+    "find_nan_origin",
     "find_state",
     "flag_anomalous_norms",
     "grad_norms",
     "guard_anomalous_norms",
     "load_history",
     "metrics",
+    "observe_nonfinite",
     "plots",
+    "profile_call",
     "read_flagged",
     "read_history",
     "read_norms",
     "read_report",
     "read_reports",
+    "read_stats",
     "select_by_path",
     "track_grad_norms",
+    "track_grad_stats",
     "writers",
 ]
 
