@@ -1,6 +1,7 @@
 """The arithmetic of a histogram: its edges, counts and moments."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -38,16 +39,40 @@ def no_bins(rows: int, bins: int, dtype: np.dtype) -> Binned:
     )
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def bin_array(x: jax.Array, bins: int) -> Binned:
-    """Counts the finite elements in equal bins, from the least of them to the greatest."""
+class Survey(NamedTuple):
+    """What a first read of an array tells about its finite elements."""
+
+    size: jax.Array
+    edges: jax.Array
+    summary: jax.Array
+    """The first five entries of `Binned.summary`."""
+
+
+def bin_arrays(arrays: Sequence[jax.Array], by_row: Sequence[bool], bins: int) -> list[Binned]:
+    """Counts the finite elements of each array in equal bins, from its least to its greatest.
+
+    An array marked in `by_row` gets a histogram for each index of its first axis.
+    """
+    arrays = lax.stop_gradient(arrays)
+    survey = functools.partial(_survey, bins=bins)
+    surveys = [(jax.vmap(survey) if r else survey)(x) for x, r in zip(arrays, by_row, strict=True)]
+    # The barrier gives the counting the very edges that are returned, not a second rounding.
+    # Around all arrays, it also lets XLA merge their all-reduces on each side of it.
+    surveys = lax.optimization_barrier(surveys)
+    return [
+        (jax.vmap(_fill) if r else _fill)(x, found)
+        for x, r, found in zip(arrays, by_row, surveys, strict=True)
+    ]
+
+
+@functools.partial(jax.jit, static_argnames="bins")
+def _survey(x: jax.Array, bins: int) -> Survey:
     if x.size > np.iinfo(np.int32).max:
         raise ValueError(
             f"A histogram counts up to 2**31 - 1 elements, but an array has shape {x.shape}. "
             "Split it: for scanned layers, with `stacked=`."
         )
-    source = lax.stop_gradient(x)
-    x = as_real(source)
+    x = as_real(x)
     finite = jnp.isfinite(x)
     kept = jnp.where(finite, x, 0)
     (size, total, shrunk_total, squares), (high, negated_low) = sums_and_maxima(
@@ -56,24 +81,29 @@ def bin_array(x: jax.Array, bins: int) -> Binned:
     )
     low, high = jnp.where(size > 0, -negated_low, 0), jnp.where(size > 0, high, 0)
     mean = jnp.clip(safe_mean(total, shrunk_total, size), low, high)
-    peak = jnp.maximum(-low, high)
-    # The difference of two finite values can overflow, so huge ones are handled scaled down.
-    scale = jnp.where(peak > jnp.finfo(x.dtype).max / 16, 1 / 16, jnp.ones_like(peak))
-    # The barrier gives the counting the very edges that are returned, not a second rounding.
-    edges = lax.optimization_barrier(_edges(low, high, size, scale, bins))
+    return Survey(size, _edges(low, high, size, bins), jnp.stack([low, high, total, squares, mean]))
+
+
+@jax.jit
+def _fill(x: jax.Array, survey: Survey) -> Binned:
+    size, edges, summary = survey
+    low, high, _, _, mean = summary
     if may_flatten(x):
-        counts = _count_by_index(source, edges, scale)
+        counts = _count_by_index(x, edges, _scale(low, high))
     else:
-        counts = _count_by_comparing(x, edges, size)
-    deviation = _deviation(x, mean, peak, size, scale)
-    summary = jnp.stack([low, high, total, squares, mean, deviation])
-    return Binned(jnp.append(counts, x.size - size), edges, summary)
+        counts = _count_by_comparing(as_real(x), edges, size)
+    deviation = _deviation(as_real(x), mean, jnp.maximum(-low, high), size, _scale(low, high))
+    return Binned(jnp.append(counts, x.size - size), edges, jnp.append(summary, deviation))
 
 
-def _edges(
-    least: jax.Array, greatest: jax.Array, size: jax.Array, scale: jax.Array, bins: int
-) -> jax.Array:
-    info = jnp.finfo(least.dtype)
+def _scale(low: jax.Array, high: jax.Array) -> jax.Array:
+    """The difference of two finite values can overflow, so huge ones are handled scaled down."""
+    is_huge = jnp.maximum(-low, high) > jnp.finfo(low.dtype).max / 16
+    return jnp.where(is_huge, 1 / 16, jnp.ones_like(low))
+
+
+def _edges(least: jax.Array, greatest: jax.Array, size: jax.Array, bins: int) -> jax.Array:
+    info, scale = jnp.finfo(least.dtype), _scale(least, greatest)
     # As in NumPy, a constant gets a range of 1 around it, and no values get the range 0 to 1.
     middle = jnp.where(size > 0, least, 0.5)
     low = jnp.where(least == greatest, middle - 0.5, least) * scale

@@ -1,6 +1,7 @@
 """The histogram of an array, as a value that can be returned from `jit` and stored."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._core.binning import Binned, bin_array
+from optax_gradguard._core.binning import Binned, bin_arrays
 from optax_gradguard._core.checks import check_count
 
 Array = jax.Array | np.ndarray
@@ -73,7 +74,7 @@ class MetricsHistogram:
                 f"`arr` must be an array of numbers; got a {type(arr).__name__}. "
                 "For a pytree, use `compute_weight_stats`."
             ) from error
-        return _histogram_of(values, bins)
+        return histograms_of([values], bins)[0]
 
     @property
     def mean(self) -> Any:
@@ -156,7 +157,10 @@ def unpack(binned: Binned) -> MetricsHistogram:
     )
 
 
-_histogram_of = jax.jit(lambda x, bins: unpack(bin_array(x, bins)), static_argnums=1)
+@functools.partial(jax.jit, static_argnames="bins")
+def histograms_of(arrays: list[jax.Array], bins: int) -> list[MetricsHistogram]:
+    """One histogram for each array."""
+    return [unpack(binned) for binned in bin_arrays(arrays, [False] * len(arrays), bins)]
 
 
 def _read(name: str, value: Any) -> np.ndarray:

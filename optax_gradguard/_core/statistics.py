@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_gradguard._core.binning import bin_array, no_bins
+from optax_gradguard._core.binning import bin_arrays, no_bins
 from optax_gradguard._core.devices import replicate
 from optax_gradguard._core.norms import _Batch
 from optax_gradguard._core.reductions import as_real, mean_terms, safe_mean, sums_and_maxima
@@ -76,23 +76,26 @@ def row_statistics(
     """Measures every row of some leaves, given as the `value` and `layers` of each `Leaf`."""
     if not any(n != 0 for n in layers):
         return no_statistics(1, bins, dtype)
-
-    def measure(x: jax.Array) -> list[jax.Array]:
-        fields = [*_magnitudes(x, threshold), *(bin_array(x, bins) if bins else ())]
-        return [f.astype(dtype) if jnp.issubdtype(f.dtype, jnp.floating) else f for f in fields]
-
     parts = _Batch(lax.stop_gradient(values), layers, dtype, None).parts
-    results = []
-    for arrays, has_row_axis, _ in parts:
-        x = jnp.stack(arrays) if len(arrays) > 1 else arrays[0]
-        fields = jax.vmap(measure)(x) if has_row_axis else [field[None] for field in measure(x)]
-        results.append([replicate(field) for field in fields])
-    order = np.argsort(np.concatenate([rows for _, _, rows in parts]))
-    packed = [jnp.concatenate(pieces)[order] for pieces in zip(*results, strict=True)]
-    return Statistics(*packed, *(() if bins else no_bins(len(order), 0, dtype)))
+    groups, by_row, rows = zip(*parts, strict=True)
+    arrays = [jnp.stack(group) if len(group) > 1 else group[0] for group in groups]
+    order = np.argsort(np.concatenate(rows))
+
+    def pack(results: Sequence[jax.Array], dtype: Any = dtype) -> jax.Array:
+        """Joins the results of all arrays into a matrix, with the rows in flatten order."""
+        return jnp.concatenate([replicate(jnp.atleast_2d(x)).astype(dtype) for x in results])[order]
+
+    measure = functools.partial(_magnitudes, threshold=threshold)
+    magnitudes = pack(
+        [(jax.vmap(measure) if r else measure)(x) for x, r in zip(arrays, by_row, strict=True)]
+    )
+    if not bins:
+        return Statistics(*magnitudes.T, *no_bins(len(order), 0, dtype))
+    counts, edges, summaries = zip(*bin_arrays(arrays, by_row, bins), strict=True)
+    return Statistics(*magnitudes.T, pack(counts, jnp.int32), pack(edges), pack(summaries))
 
 
-def _magnitudes(x: jax.Array, threshold: jax.Array) -> list[jax.Array]:
+def _magnitudes(x: jax.Array, threshold: jax.Array) -> jax.Array:
     """One row's mean and largest magnitude, its count under the threshold, and its size."""
     x = jnp.abs(as_real(x))
     counter = jnp.int32 if x.size <= np.iinfo(np.int32).max else x.dtype
@@ -104,4 +107,4 @@ def _magnitudes(x: jax.Array, threshold: jax.Array) -> list[jax.Array]:
     peak = lax.bitcast_convert_type(jnp.maximum(top_bits, 0), x.dtype)
     size = jnp.asarray(float(x.size), x.dtype)
     mean = jnp.minimum(safe_mean(total, shrunk_total, size), peak)
-    return [mean, peak, small.astype(x.dtype), size]
+    return jnp.stack([mean, peak, small.astype(x.dtype), size])

@@ -27,11 +27,13 @@ class GradStats(Mapping[str, dict[str, Any]]):
 
     Attributes:
         step: The update at which they were taken, counted from 1. At 0 the mapping is empty.
-        threshold: The threshold at that update.
+        steps_seen: The updates so far, which with `every` may be more.
+        threshold: The threshold with which they were taken.
         stacked: The paths that are layers of a stacked leaf.
     """
 
     step: int
+    steps_seen: int
     threshold: float
     stacked: frozenset[str]
     _leaves: dict[str, dict[str, Any]]
@@ -85,11 +87,12 @@ def read_stats(opt_state: Any, *, index: Index = None) -> GradStats:
     # Through its shortest decimal, so that a float32 1e-6 reads as 1e-6.
     threshold = float(str(state.threshold_used))
     leaves = _by_path(manifest.paths if step else (), state)
-    return GradStats(step, threshold, manifest.stacked.intersection(leaves), leaves)
+    stacked = manifest.stacked.intersection(leaves)
+    return GradStats(step, int(state.steps_seen), threshold, stacked, leaves)
 
 
 def measure_stats(rows: Rows, threshold: float) -> GradStats:
-    """Measures gradients at hand, with the routine of `track_grad_stats`."""
+    """Measures gradients at hand, with the routine of `track_grad_stats`. They have no step."""
     found = row_statistics(
         [leaf.value for leaf in rows.leaves],
         jnp.asarray(threshold, rows.dtype),
@@ -98,7 +101,7 @@ def measure_stats(rows: Rows, threshold: float) -> GradStats:
         dtype=rows.dtype,
     )
     leaves = _by_path(rows.paths, jax.device_get(found))
-    return GradStats(1, float(threshold), frozenset(rows.stacked), leaves)
+    return GradStats(0, 0, float(threshold), frozenset(rows.stacked), leaves)
 
 
 def _by_path(paths: Sequence[str], found: Any) -> dict[str, dict[str, Any]]:

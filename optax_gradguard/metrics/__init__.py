@@ -10,15 +10,20 @@ from optax_gradguard.metrics._progress import (
     TqdmProgressBar,
     create_progress_bar,
 )
+from optax_gradguard.metrics._running import MetricsTracker
+from optax_gradguard.metrics._steps import LossMetrics, StepMetrics
 from optax_gradguard.metrics._weights import compute_weight_stats
 
 __all__ = [
     "BaseProgressBar",
     "JSONProgressBar",
+    "LossMetrics",
     "MetricsColumn",
     "MetricsHistogram",
+    "MetricsTracker",
     "NullProgressBar",
     "RichProgressBar",
+    "StepMetrics",
     "TqdmProgressBar",
     "compute_weight_stats",
     "create_progress_bar",

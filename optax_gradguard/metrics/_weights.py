@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from optax_gradguard._core.checks import check_count
-from optax_gradguard._core.histograms import MetricsHistogram
+from optax_gradguard._core.histograms import MetricsHistogram, histograms_of
 from optax_gradguard._core.paths import flatten_with_keys, has_norm
 from optax_gradguard._core.patterns import list_paths
 
@@ -37,7 +37,7 @@ def compute_weight_stats(
             f"`repattern` must be a regex such as '.*kernel', and static under `jit`; "
             f"got {repattern!r}: {error}."
         ) from None
-    histograms, owners = {}, {}
+    leaves, owners = [], {}
     for keys, leaf in flatten_with_keys(params):
         names = [name for key in keys for name in _names(key)]
         if not has_norm(leaf) or not regex.match(".".join(names)):
@@ -49,8 +49,8 @@ def compute_weight_stats(
                 f"{name!r}. Rename one, or leave it out with `repattern`."
             )
         owners[name] = "".join(keys)
-        histograms[name] = MetricsHistogram.from_array(leaf, bins)
-    return histograms
+        leaves.append(leaf)
+    return dict(zip(owners, histograms_of(leaves, bins), strict=True))
 
 
 def _names(key: str) -> list[str]:

@@ -1,0 +1,109 @@
+"""Plots of all leaves at many steps."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optax_gradguard._core.checks import check_count
+from optax_gradguard._report.history import History
+from optax_gradguard.plots import _drawing as drawing
+from optax_gradguard.plots import _quantities as quantities
+from optax_gradguard.plots._layers import in_layer_order, locate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# No more cells than pixels, down and across, or drawing would drop some.
+_MOST_CELLS = (700, 500)
+
+
+def plot_gradient_ratio_heatmap(history: History, steps_to_show: int = 10) -> "Figure":
+    """Plots the vanishing fraction of every leaf, in layer order, at the latest steps.
+
+    Args:
+        history: The recorded steps. Without element statistics, the cells show which leaves had
+            a norm under `min_norm`.
+        steps_to_show: How many of the steps.
+
+    Example:
+        >>> diagnostics = gg.GradDiagnostics(verbose=False)
+        >>> diagnostics.update({"layers": [jnp.zeros(2), jnp.ones(2)]}, loss=1.0)
+        >>> gg.plots.plot_gradient_ratio_heatmap(diagnostics.history).savefig("recent.png")
+    """
+    quantities.check_history(history)
+    count = check_count(steps_to_show, "steps_to_show", least=1)
+    quantity = quantities.vanishing(history)
+    return _heatmap(history, quantity, quantity.recorded()[-count:], "Vanishing gradients")
+
+
+def plot_norm_heatmap(history: History) -> "Figure":
+    """Plots the norm of every leaf, in layer order, at every step.
+
+    Where steps or leaves must share a cell it shows the largest norm, so that no spike is lost.
+
+    Example:
+        >>> tx = gg.track_grad_norms(history=100)
+        >>> grads = {"bias": jnp.zeros(2), "kernel": jnp.ones(2)}
+        >>> history = gg.read_history(tx.update(grads, tx.init(grads))[1])
+        >>> gg.plots.plot_norm_heatmap(history).savefig("norms.png")
+    """
+    quantities.check_history(history)
+    return _heatmap(history, quantities.norms(history), slice(None), "Gradient norms")
+
+
+def _heatmap(history: History, quantity: quantities.Quantity, rows: Any, title: str) -> "Figure":
+    order = in_layer_order(locate(history.paths, history.stacked))
+    down, across = (
+        math.ceil(n / most)
+        for n, most in zip((len(order), len(history.steps[rows])), _MOST_CELLS, strict=True)
+    )
+
+    def pool(cells: np.ndarray, function: np.ufunc) -> np.ndarray:
+        cells = cells[rows]
+        cells = function.reduceat(cells, np.arange(0, len(cells), across)).T[order]
+        return function.reduceat(cells, np.arange(0, len(cells), down))
+
+    pooled = quantity._replace(
+        values=pool(quantity.values, np.fmax), nonfinite=pool(quantity.nonfinite, np.logical_or)
+    )
+    values, bad = pooled.take()
+    if down * across > 1:
+        title += f" (a cell is the largest of {down} by {across} leaves and steps)"
+    figure, (axes,) = drawing.new_figure(title, (11, min(2.5 + 0.16 * len(order), 9)))
+    _draw_cells(figure, axes, values, bad, quantity)
+    drawing.label_leaves(axes.yaxis, [history.paths[i] for i in order[::down]], 55)
+    # The columns are evenly spaced even where the recorded steps are not.
+    steps = history.steps[rows][::across]
+    ticks = range(0, len(steps), math.ceil(len(steps) / 10))
+    axes.set_xticks(ticks, [str(steps[i]) for i in ticks])
+    axes.set_xlabel("step")
+    drawing.add_legend(figure)
+    return figure
+
+
+def _draw_cells(
+    figure: Any, axes: Any, values: np.ndarray, bad: np.ndarray, quantity: quantities.Quantity
+) -> None:
+    colors = drawing.matplotlib("colors")
+    palette = drawing.matplotlib("pyplot").get_cmap("viridis")
+    scale = colors.Normalize(0, 1)
+    if not quantity.is_fraction:
+        scale = colors.LogNorm(*drawing.log_range(values))
+    zero = (values == 0) & (not quantity.is_fraction)
+    pixels = {"aspect": "auto", "interpolation": "nearest"}
+    figure.colorbar(axes.imshow(values, palette, scale, **pixels), label=quantity.label)
+    overlay = np.zeros((*values.shape, 4))
+    for where, colour, name in (
+        (np.isnan(values) & ~bad, drawing.GREY, "not recorded"),
+        (zero, "black", drawing.ZERO),
+        (bad, drawing.RED, drawing.NONFINITE),
+    ):
+        overlay[where] = colors.to_rgba(colour)
+        if where.any():
+            axes.plot([], [], "s", color=colour, label=name)
+    axes.imshow(overlay, **pixels)
+    if max(values.shape) > 100:
+        # A lone cell this small is easy to miss.
+        y, x = np.nonzero(bad)
+        axes.plot(x, y, "s", color=drawing.RED, markersize=3, clip_on=False, in_layout=False)

@@ -1,0 +1,51 @@
+"""Layer numbers and kinds of parameter, read from paths."""
+
+import collections
+import re
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,9}(?![0-9A-Za-z])")
+
+
+class Place(NamedTuple):
+    """Where a leaf sits in a model."""
+
+    layer: int | None
+    """None for a leaf outside the layers, such as an embedding."""
+    kind: str
+    """The path with `*` for the layer number."""
+
+
+def locate(paths: Sequence[str], stacked: Container[str] = ()) -> list[Place]:
+    """Finds each leaf's layer: its row if it is stacked, else the first number that varies.
+
+    Flax numbers every module, so `['Model_0']['Block_3']` is in layer 3, and a lone
+    `['Embed_0']` beside the blocks is in none.
+    """
+    numbers = [list(_NUMBER.finditer(path)) for path in paths]
+    seen = collections.defaultdict(set)
+    for found in numbers:
+        for number in found:
+            seen[_before(number)].add(number.group())
+    candidates = [
+        found[-1:] if path in stacked else [n for n in found if len(seen[_before(n)]) > 1]
+        for path, found in zip(paths, numbers, strict=True)
+    ]
+    # In a model of one layer, no number varies.
+    candidates = candidates if any(candidates) else numbers
+    return [
+        Place(int(found[0].group()), f"{_before(found[0])}*{path[found[0].end() :]}")
+        if found
+        else Place(None, path)
+        for path, found in zip(paths, candidates, strict=True)
+    ]
+
+
+def in_layer_order(places: Sequence[Place]) -> list[int]:
+    """The indices of the leaves by layer number, then those of the leaves outside the layers."""
+    return sorted(range(len(places)), key=lambda i: (places[i].layer is None, places[i].layer or 0))
+
+
+def _before(number: re.Match[str]) -> str:
+    return number.string[: number.start()]

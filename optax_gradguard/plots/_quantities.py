@@ -1,0 +1,76 @@
+"""What a plot can show of a `History`, and at which steps."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optax_gradguard._report.history import History
+
+
+class Quantity(NamedTuple):
+    """Values as steps by paths. Those that are not finite are not drawn as numbers."""
+
+    label: str
+    values: np.ndarray
+    nonfinite: np.ndarray
+    """Where the gradient held a NaN or Inf. Any other NaN among the values was not recorded."""
+    is_fraction: bool = False
+
+    def recorded(self) -> np.ndarray:
+        """The indices of the steps at which it was recorded; or of all, if it never was."""
+        known = np.flatnonzero(~np.isnan(self.values).all(1) | self.nonfinite.any(1))
+        return known if known.size else np.arange(len(self.values))
+
+    def take(self, rows: Any = slice(None), columns: Any = slice(None)) -> tuple[Any, Any]:
+        """Some values, NaN where they are no number to draw, and where they are non-finite."""
+        values = self.values[rows][..., columns]
+        bad = self.nonfinite[rows][..., columns] | np.isinf(values)
+        return np.where(bad, np.nan, values.astype(np.float64)), bad
+
+
+def check_history(history: Any) -> None:
+    """Refuses what cannot be plotted, before a figure is made."""
+    if not isinstance(history, History):
+        raise TypeError(
+            f"`history` must be a History, from `read_history`, `load_history` or "
+            f"`GradDiagnostics.history`; got a {type(history).__name__}."
+        )
+    if not len(history):
+        raise ValueError("`history` has no steps to plot. Record one with `update` first.")
+    if not history.paths:
+        raise ValueError("`history` has no leaves to plot. Check the pattern given to `select`.")
+
+
+def norms(history: History) -> Quantity:
+    return Quantity("norm", history.norms, history.nonfinite)
+
+
+def magnitudes(history: History) -> list[Quantity]:
+    """The mean and largest absolute value; or the norm, if those were not recorded."""
+    known = {"mean |gradient|": history.mean_abs, "max |gradient|": history.max_abs}
+    found = [Quantity(label, x, history.nonfinite) for label, x in known.items() if x is not None]
+    return found or [norms(history)]
+
+
+def vanishing(history: History) -> Quantity:
+    """The fraction of vanishing elements; or the verdict, if that was not recorded."""
+    if history.vanishing_frac is None:
+        flags = np.where(np.isnan(history.norms), np.float32(np.nan), history.vanishing)
+        return Quantity("norm under min_norm (1: yes)", flags, history.nonfinite, True)
+    return Quantity("vanishing fraction", history.vanishing_frac, history.nonfinite, True)
+
+
+def row_of(quantity: Quantity, step: Any) -> int:
+    """Checks an index into the steps. None means the latest at which there are values."""
+    count = len(quantity.values)
+    if step is None:
+        return int(quantity.recorded()[-1])
+    if isinstance(step, bool) or not isinstance(step, numbers.Integral):
+        raise TypeError(f"`step` must be a whole number or None; got {step!r}.")
+    if not -count <= int(step) < count:
+        raise IndexError(
+            f"`step` is an index into the {count} recorded steps, from {-count} to {count - 1}, "
+            f"and not a step number; got {step}."
+        )
+    return int(step) % count
