@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_gradguard._core.adaptive import Adaptive, Baseline, learn, log_bound
+from optax_gradguard._core.adaptive import Adaptive, Baseline, adaptive, learn, log_bound
 from optax_gradguard._core.checks import check_number, concrete_number
 from optax_gradguard._core.patterns import alternatives, list_paths
 from optax_gradguard._core.rows import Rows
@@ -22,6 +22,8 @@ BASELINE_FIELDS = len(Baseline._fields)
 
 def check_limit(limit: Any, name: str, expected: str = "None, a number or a schedule") -> None:
     """Accepts None, a schedule, or a number that is neither negative nor NaN."""
+    if limit is adaptive:
+        raise TypeError(f"`{name}` is the function `adaptive`. Call it: `gg.adaptive()`.")
     if limit is not None and not callable(limit):
         check_number(limit, name, expected=expected)
 

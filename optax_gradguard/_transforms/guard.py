@@ -99,6 +99,12 @@ def guard_anomalous_norms(
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, GuardState]:
+        if not isinstance(state, GuardState):
+            raise TypeError(
+                f"`state` is a {type(state).__name__}, not what the guard's `init` made. "
+                "To guard a run that was saved without it, use "
+                "`tx.init(params)._replace(inner_state=state)`."
+            )
         found = monitor.inspect(updates, state, params)
 
         with jax.named_scope("gradguard_act"):

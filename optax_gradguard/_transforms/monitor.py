@@ -75,7 +75,7 @@ class Monitor:
 
     def inspect(self, updates: Any, state: TrackState | GuardState, params: Any) -> Findings:
         """Measures and judges one step's gradients."""
-        self._require_fit(state)
+        self._require_same_history(state)
         width = state.leaf_norms.shape[-1]
         rows = rows_at_update(updates, params, self.stacked, state.manifest, width)
         with jax.named_scope("gradguard_measure"):
@@ -118,13 +118,7 @@ class Monitor:
             manifest=write_manifest(found.rows, self.ord, state.manifest),
         )
 
-    def _require_fit(self, state: Any) -> None:
-        if not isinstance(state, TrackState | GuardState):
-            raise TypeError(
-                f"`state` is a {type(state).__name__}, not what this transformation's `init` made. "
-                "To guard a run that was saved without a guard, use "
-                "`tx.init(params)._replace(inner_state=state)`."
-            )
+    def _require_same_history(self, state: TrackState | GuardState) -> None:
         length = 0 if state.ring is None else state.ring.steps.shape[-1]
         if length != self.history:
             raise ValueError(

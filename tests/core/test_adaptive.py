@@ -1,0 +1,92 @@
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_gradguard as gg
+from tests.support import scan_updates
+
+
+def noisy(steps, spread=0.1, seed=0):
+    return np.exp(spread * np.random.default_rng(seed).normal(size=steps))
+
+
+def flagged_steps(norms, field="exploding", **arguments):
+    """The indices of `norms` at which one leaf gets a verdict."""
+    tx = gg.guard_anomalous_norms(optax.sgd(0.1), history=len(norms), **arguments)
+    _, state, _ = scan_updates(tx, jnp.zeros(()), jnp.asarray(norms, jnp.float32))
+    return np.flatnonzero(getattr(gg.read_history(state), field)).tolist()
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_one_spike_does_not_hide_the_next(scale):
+    norms = scale * noisy(200)
+    norms[100] *= 1000
+    norms[120] *= 100
+    assert flagged_steps(norms) == [100, 120]
+
+
+def test_a_nan_does_not_disable_the_bound():
+    norms = noisy(200)
+    norms[[80, 81]] = np.nan, np.inf
+    norms[150] *= 100
+    assert flagged_steps(norms, "verdicts") == [80, 81, 150]
+
+
+@pytest.mark.parametrize("patience", [1, 7, 25])
+def test_a_lasting_rise_is_accepted_after_patience_steps(patience):
+    norms = noisy(200)
+    norms[100:] *= 30
+    bound = gg.adaptive(patience=patience)
+    skipped = flagged_steps(norms, "skipped", action="skip_step", max_norm=bound)
+    assert skipped == list(range(100, 100 + patience))
+
+
+def test_a_burst_is_flagged_to_its_end_and_teaches_nothing():
+    norms = noisy(200)
+    norms[100:120] *= 1000
+    norms[121] *= 100
+    assert flagged_steps(norms) == [*range(100, 120), 121]
+
+
+def test_the_bound_follows_a_lasting_fall_quickly():
+    norms = noisy(200)
+    norms[100:] /= 1e4
+    norms[108] *= 100
+    assert flagged_steps(norms) == [108]
+
+
+def test_there_is_no_bound_before_the_first_nonzero_norm():
+    assert flagged_steps([0, np.nan, 0, 1e6, 1e8]) == [4]
+
+
+def test_long_stretches_of_zeros_change_nothing():
+    norms = noisy(1000) * (np.arange(1000) % 90 == 0)
+    norms[900] *= 100
+    assert flagged_steps(norms) == [900]
+
+
+def test_growth_under_warm_up_is_not_flagged():
+    # Behind a zero-initialised layer, a gradient grows with the sum of the learning rates.
+    assert flagged_steps(1e-7 * np.cumsum(np.arange(500)) * noisy(500)) == []
+
+
+def test_a_lower_bound_is_the_mirror_image():
+    norms = noisy(200)
+    norms[60] *= 100
+    norms[100:] *= 1000
+    bound = gg.adaptive(patience=9)
+    expected = [60, *range(100, 109)]
+    assert flagged_steps(norms, max_norm=bound) == expected
+    assert flagged_steps(1 / norms, "vanishing", min_norm=bound, max_norm=None) == expected
+
+
+def test_each_pattern_has_its_own_headroom():
+    bounds = {"*tight*": gg.adaptive(factor=2), "*fixed*": 50.0, "*": gg.adaptive(factor=50)}
+    norms = jnp.ones(100).at[-1].set(20.0)
+    grads = {"tight": norms, "loose": norms, "fixed": norms}
+    tx = gg.track_grad_norms(max_norm=bounds)
+    report = gg.read_report(scan_updates(tx, dict.fromkeys(grads, jnp.zeros(())), grads)[1])
+    assert list(report.exploding) == ["['tight']"]
+    assert report.bounds["['fixed']"] == 50
+    assert report.bounds["['loose']"] == pytest.approx(25 * report.bounds["['tight']"], rel=1e-4)

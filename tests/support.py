@@ -1,0 +1,79 @@
+"""Small helpers that the tests share."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+ACTIONS = ["flag", "clip", "zero", "skip_leaf", "skip_step"]
+
+
+def arrays(**leaves):
+    return {name: jnp.asarray(values, jnp.float32) for name, values in leaves.items()}
+
+
+def first_update(tx, grads, params=None):
+    params = grads if params is None else params
+    return jax.jit(tx.update)(grads, tx.init(params), params)
+
+
+def scan_updates(tx, params, grads_by_step, state=None, look=lambda state: None):
+    """Applies gradients whose first axis counts steps. Returns params, state and each `look`."""
+
+    def step(carry, grads):
+        params, state = carry
+        updates, state = tx.update(grads, state, params)
+        return (jax.tree.map(jnp.add, params, updates), state), look(state)
+
+    start = params, tx.init(params) if state is None else state
+    (params, state), seen = jax.lax.scan(step, start, grads_by_step)
+    return params, state, seen
+
+
+def assert_same_bits(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, a), b in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes()), (path, a, b)
+
+
+def all_finite(tree):
+    return all(np.isfinite(np.asarray(x, np.complex128)).all() for x in jax.tree.leaves(tree))
+
+
+def python_blocks(page):
+    """The fenced Python code of a Markdown page, as one program."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert blocks
+    return compile("\n".join(blocks), page, "exec")
+
+
+def start_python(*args, cpu_devices=None, cwd=ROOT):
+    """Starts a new interpreter, with simulated CPU devices if asked."""
+    env = dict(os.environ)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
+    if cpu_devices:
+        env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(cpu_devices)}
+    command = [sys.executable, *map(str, args)]
+    return subprocess.Popen(
+        command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+
+
+def finish(process, timeout=600):
+    """Waits for a process, requires success, and returns what it printed."""
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
