@@ -10,9 +10,11 @@ import numpy as np
 from jax import lax
 
 from optax_gradguard._core.binning import bin_arrays, no_bins
-from optax_gradguard._core.devices import replicate
+from optax_gradguard._core.devices import on_one_device
 from optax_gradguard._core.norms import _Batch
 from optax_gradguard._core.reductions import as_real, mean_terms, safe_mean, sums_and_maxima
+
+_MOST_ROWS_SUMMED = 256
 
 
 class StatsState(NamedTuple):
@@ -76,6 +78,23 @@ def row_statistics(
     """Measures every row of some leaves, given as the `value` and `layers` of each `Leaf`."""
     if not any(n != 0 for n in layers):
         return no_statistics(1, bins, dtype)
+    measure = functools.partial(_measure, layers=layers, bins=bins, dtype=dtype)
+    shardings: list[Any] = [jax.typeof(x).sharding for x in values]
+    if explicit := [sharding for sharding in shardings if any(sharding.spec)]:
+        # Explicit axes would need a sharding spelled out for every small intermediate result.
+        whole = jax.sharding.NamedSharding(explicit[0].mesh, jax.sharding.PartitionSpec())
+        measure = jax.sharding.auto_axes(measure, out_sharding=whole)
+    return measure(values, threshold)
+
+
+def _measure(
+    values: Sequence[jax.Array],
+    threshold: jax.Array,
+    *,
+    layers: tuple[int | None, ...],
+    bins: int,
+    dtype: np.dtype,
+) -> Statistics:
     parts = _Batch(lax.stop_gradient(values), layers, dtype, None).parts
     groups, by_row, rows = zip(*parts, strict=True)
     arrays = [jnp.stack(group) if len(group) > 1 else group[0] for group in groups]
@@ -83,20 +102,26 @@ def row_statistics(
 
     def pack(results: Sequence[jax.Array], dtype: Any = dtype) -> jax.Array:
         """Joins the results of all arrays into a matrix, with the rows in flatten order."""
-        return jnp.concatenate([replicate(jnp.atleast_2d(x)).astype(dtype) for x in results])[order]
+        return jnp.concatenate([_all_rows(jnp.atleast_2d(x)).astype(dtype) for x in results])[order]
 
     measure = functools.partial(_magnitudes, threshold=threshold)
     magnitudes = pack(
         [(jax.vmap(measure) if r else measure)(x) for x, r in zip(arrays, by_row, strict=True)]
     )
+    sizes = np.concatenate(
+        [np.full(len(r), x.size / max(len(r), 1)) for x, r in zip(arrays, rows, strict=True)]
+    )
+    total, shrunk_total, small, peak = magnitudes.T
+    sizes = jnp.asarray(sizes[order], dtype)
+    found = jnp.minimum(safe_mean(total, shrunk_total, sizes), peak), peak, small, sizes
     if not bins:
-        return Statistics(*magnitudes.T, *no_bins(len(order), 0, dtype))
+        return Statistics(*found, *no_bins(len(order), 0, dtype))
     counts, edges, summaries = zip(*bin_arrays(arrays, by_row, bins), strict=True)
-    return Statistics(*magnitudes.T, pack(counts, jnp.int32), pack(edges), pack(summaries))
+    return Statistics(*found, pack(counts, jnp.int32), pack(edges), pack(summaries))
 
 
 def _magnitudes(x: jax.Array, threshold: jax.Array) -> jax.Array:
-    """One row's mean and largest magnitude, its count under the threshold, and its size."""
+    """One row's two sums of magnitudes, its count under the threshold, and its largest."""
     x = jnp.abs(as_real(x))
     counter = jnp.int32 if x.size <= np.iinfo(np.int32).max else x.dtype
     # Magnitudes order as their bits do, NaN above all; not every float maximum passes a NaN on.
@@ -105,6 +130,13 @@ def _magnitudes(x: jax.Array, threshold: jax.Array) -> jax.Array:
         [*mean_terms(x), (x < threshold.astype(x.dtype)).astype(counter)], [bits]
     )
     peak = lax.bitcast_convert_type(jnp.maximum(top_bits, 0), x.dtype)
-    size = jnp.asarray(float(x.size), x.dtype)
-    mean = jnp.minimum(safe_mean(total, shrunk_total, size), peak)
-    return jnp.stack([mean, peak, small.astype(x.dtype), size])
+    return jnp.stack([total, shrunk_total, small.astype(x.dtype), peak])
+
+
+def _all_rows(results: jax.Array) -> jax.Array:
+    """Gives every device the results of a stacked leaf, whose layers may lie on different ones."""
+    if on_one_device() or not 1 < len(results) <= _MOST_ROWS_SUMMED:
+        return results
+    # As a sum, this joins the other all-reduces. A gather would be one collective for each leaf.
+    own_row = np.eye(len(results), dtype=bool)[:, :, None]
+    return jnp.where(own_row, results[:, None, :], 0).sum(0, dtype=results.dtype)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from optax_gradguard._core.checks import check_count, check_number, require_static
+from optax_gradguard._core.devices import varying_axes
 from optax_gradguard._core.manifest import rows_at_update, write_manifest
-from optax_gradguard._core.patterns import Pattern, alternatives
+from optax_gradguard._core.patterns import Pattern, alternatives, list_paths
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.statistics import StatsState, no_statistics, row_statistics
 
@@ -71,6 +72,7 @@ def track_grad_stats(
         del extra_args
         _require_fit(state, bins)
         rows = rows_at_update(updates, params, stacked, state.manifest, state.mean_abs.shape[-1])
+        _require_whole(rows, state)
         values = [leaf.value for leaf in rows.leaves]
         layers = tuple(leaf.layers for leaf in rows.leaves)
         with jax.named_scope("gradguard_stats"):
@@ -117,4 +119,15 @@ def _require_fit(state: Any, bins: int) -> None:
         raise ValueError(
             f"The state was made with histogram_bins={_bins(state)}, but this transformation has "
             f"histogram_bins={bins}. Replace that part of the state with a new one from `init`."
+        )
+
+
+def _require_whole(rows: Rows, state: StatsState) -> None:
+    """Refuses to pass off one device's shard as the statistics of a whole leaf."""
+    per_device = varying_axes(state.mean_abs)
+    if split := [leaf.path for leaf in rows.leaves if varying_axes(leaf.value) - per_device]:
+        raise ValueError(
+            f"`track_grad_stats` needs whole leaves, but inside this `shard_map` the devices "
+            f"differ in {list_paths(split)}. Average the gradients with `lax.pmean` first, or "
+            "call `update` outside the `shard_map`, where sharded leaves are fine."
         )

@@ -13,6 +13,7 @@ from flax import nnx
 
 import optax_gradguard as gg
 from optax_gradguard._core import reductions
+from tests.support import assert_same_bits
 
 RNG = np.random.default_rng(0)
 GRADS = {"b": jnp.array([0.0, -3.0]), "w": jnp.array([[1e-7, 2.0], [-1.0, 1.0]])}
@@ -188,6 +189,29 @@ def test_partition_with_an_empty_group_survives_checkpoints(tmp_path):
         assert_describes(gg.read_stats(restored["inner_states"]["all"]), GRADS)
         assert not gg.read_stats(restored["inner_states"]["none"])
     assert gg.read_stats(tx.update(GRADS, resumed)[1].inner_states["all"]).step == 2
+
+
+def test_a_run_resumes_from_flax_bytes_in_the_middle_of_a_period():
+    tx = gg.track_grad_stats(histogram_bins=2, every=2)
+    update = jax.jit(tx.update)
+    state = update(GRADS, tx.init(GRADS))[1]
+    resumed = flax.serialization.from_bytes(tx.init(GRADS), flax.serialization.to_bytes(state))
+    for scale in (2, 3):
+        grads = {name: scale * np.asarray(x) for name, x in GRADS.items()}
+        state, resumed = update(grads, state)[1], update(grads, resumed)[1]
+        assert_same_bits(resumed, state)
+    assert gg.read_stats(resumed)["['b']"]["histogram"].min == -9
+
+
+def test_a_newer_format_is_refused_whatever_its_fields():
+    state = gg.track_grad_stats().init(GRADS)
+    manifest = np.array(state.manifest)
+    manifest[4] += 1
+    stored = {"steps_seen": np.int32(1), "manifest": manifest, "other": np.zeros(2)}
+    restored = flax.serialization.msgpack_restore(flax.serialization.to_bytes(stored))
+    for newer in (restored, state._replace(manifest=jnp.asarray(manifest))):
+        with pytest.raises(ValueError, match=rf"format version {manifest[4]}.*Upgrade"):
+            gg.read_stats(newer)
 
 
 def test_an_nnx_optimizer():
