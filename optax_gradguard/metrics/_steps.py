@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from optax_gradguard._core.checks import check_count, check_number
+from optax_gradguard._report.floats import to_float
 from optax_gradguard._report.report import Report
-from optax_gradguard.metrics._values import to_float
 
 _CLOCK_TICK = time.get_clock_info("perf_counter").resolution
 
@@ -110,6 +110,8 @@ class StepMetrics:
             raise TypeError(f"`metrics` must be `LossMetrics(loss, ...)`; got {metrics!r:.80}.")
         if not isinstance(report, Report | None):
             raise TypeError(f"`report` must be `read_report(opt_state)`; got {report!r:.80}.")
+        if misplaced := sorted(extras.keys() & {"peak_flops", "performance_mode"}):
+            raise TypeError(f"`{misplaced[0]}` is a setting. Pass it to `StepMetrics(...)`.")
         check_number(flops_per_token, "flops_per_token")
         check_number(extra_flops_per_token, "extra_flops_per_token")
         samples = check_count(batch_size, "batch_size", least=1)

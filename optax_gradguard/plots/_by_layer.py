@@ -75,6 +75,7 @@ def plot_summary_statistics(history: History, step: int | None = None) -> "Figur
         drawing.draw_series(axes, np.arange(len(order)), values, bad, **look)
         axes.set_ylabel(quantity.label)
     drawing.label_leaves(all_axes[-1].xaxis, [history.paths[i] for i in order], 60, rotation=90)
+    drawing.name_nonfinite(figure, history.paths, history.nonfinite[row])
     drawing.add_legend(figure)
     return figure
 
@@ -115,15 +116,14 @@ def _by_layer(
         panels[0].set_xlabel("layer")
         drawing.whole_ticks(panels[0].xaxis)
     if outside:
-        axes, look = (
-            panels[-1],
-            {"color": "0.2", "marker": "o", "markersize": 4, "linestyle": "none"},
-        )
+        axes = panels[-1]
+        look = {"color": "0.2", "marker": "o", "markersize": 4, "linestyle": "none"}
         drawing.draw_series(axes, np.arange(len(outside)), values[outside], bad[outside], **look)
         paths = [history.paths[i] for i in outside]
         drawing.label_leaves(axes.xaxis, paths, 16 if kinds else 60, rotation=90)
         axes.set_xlim(-0.5 - len(outside) / 100, len(outside) * 1.01 - 0.5)
         axes.set_xlabel("other leaves" if kinds else "leaf")
+    drawing.name_nonfinite(figure, history.paths, history.nonfinite[row])
     drawing.add_legend(figure)
     return figure
 

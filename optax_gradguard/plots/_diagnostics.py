@@ -2,7 +2,6 @@
 
 import collections
 import math
-import numbers
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from optax_gradguard._core.patterns import Pattern, alternatives, list_paths
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.state import Verdict
 from optax_gradguard._core.statistics import StatsState
+from optax_gradguard._report.floats import to_float
 from optax_gradguard._report.history import History
 from optax_gradguard._report.search import find_all
 from optax_gradguard._report.stats import GradStats, measure_stats, read_stats
@@ -90,7 +90,7 @@ class GradDiagnostics:
         """Adds one step to the window. Any records of this step or later ones make way for it.
 
         Statistics from an optimizer state are recorded once, at the step when they were taken.
-        With `every`, the calls between two measurements do nothing.
+        With `every`, the first call after a measurement records it, and the others do nothing.
 
         Args:
             grads: As for `analyze`.
@@ -99,6 +99,7 @@ class GradDiagnostics:
                 last, from 1.
             threshold: As for `analyze`.
         """
+        loss = to_float(loss, "loss")
         if step is not None:
             step = check_count(np.asarray(step).tolist(), "step", least=0)
         stats, latest = _stats_in(grads, threshold), self._window[-1] if self._window else None
@@ -107,12 +108,12 @@ class GradDiagnostics:
             stats = measure_stats(rows, threshold)
             norms = np.asarray(row_norms(rows, 2.0), np.float64)[: len(stats)]
             step = (latest.step + 1 if latest else 1) if step is None else step
-        elif latest and latest.stats.step == stats.step:
+        elif latest and latest.stats.step == stats.step < stats.steps_seen:
             return
         else:
             norms = np.full(len(stats), np.nan)
             step = stats.step if step is None else step - (stats.steps_seen - stats.step)
-        record = _Record(step, _check_loss(loss), stats, norms)
+        record = _Record(step, loss, stats, norms)
         while self._window and self._window[-1].step >= step:
             self._window.pop()
         self._window.append(record)
@@ -207,12 +208,6 @@ def _stats_in(source: Any, threshold: float) -> GradStats | None:
             f"{source.threshold}. Pass it to `track_grad_stats` instead."
         )
     return source
-
-
-def _check_loss(loss: Any) -> float:
-    if not isinstance(loss, numbers.Real | jax.Array | np.ndarray | np.generic):
-        raise TypeError(f"`loss` must be a number; got {loss!r:.80}.")
-    return float(np.asarray(loss, np.float64).mean())
 
 
 def _summarize(stats: GradStats) -> dict[str, Any]:

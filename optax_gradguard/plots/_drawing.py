@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optax_gradguard._core.extras import import_extra
-from optax_gradguard._core.patterns import printable
+from optax_gradguard._core.patterns import list_paths, printable
 
 NONFINITE = "NaN or Inf"
 ZERO = "exactly 0"
@@ -78,6 +78,22 @@ def add_legend(figure: Any) -> None:
     legend = figure.legend(handles, texts, loc="outside right upper", fontsize=7, frameon=False)
     for text in legend.get_texts():
         text.set(**_AS_TEXT)
+
+
+def name_nonfinite(figure: Any, paths: Sequence[str], bad: np.ndarray) -> None:
+    """Says under the figure which leaves its red marks stand for, the earliest first.
+
+    Args:
+        figure: The figure.
+        paths: The leaves that it shows.
+        bad: Where they were not finite: by leaf, or as steps by leaves.
+    """
+    bad = np.atleast_2d(bad)
+    columns = np.flatnonzero(bad.any(0))
+    columns = columns[np.argsort(bad[:, columns].argmax(0), kind="stable")]
+    if columns.size:
+        text = f"{NONFINITE} in {list_paths([label(paths[i]) for i in columns], 2)}"
+        figure.supxlabel(text, color=RED, fontsize=9, **_AS_TEXT)
 
 
 def set_scale(axes: Any, values: np.ndarray, is_fraction: bool = False) -> None:

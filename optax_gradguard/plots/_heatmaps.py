@@ -48,7 +48,7 @@ def plot_norm_heatmap(history: History) -> "Figure":
         >>> history = gg.read_history(tx.update(grads, tx.init(grads))[1])
         >>> gg.plots.plot_norm_heatmap(history).savefig("norms.png")
     """
-    quantities.check_history(history)
+    quantities.check_norms(history)
     return _heatmap(history, quantities.norms(history), slice(None), "Gradient norms")
 
 
@@ -69,7 +69,7 @@ def _heatmap(history: History, quantity: quantities.Quantity, rows: Any, title: 
     )
     values, bad = pooled.take()
     if down * across > 1:
-        title += f" (a cell is the largest of {down} by {across} leaves and steps)"
+        title += f" (a cell is the largest in a block of {down} by {across})"
     figure, (axes,) = drawing.new_figure(title, (11, min(2.5 + 0.16 * len(order), 9)))
     _draw_cells(figure, axes, values, bad, quantity)
     drawing.label_leaves(axes.yaxis, [history.paths[i] for i in order[::down]], 55)
@@ -78,6 +78,7 @@ def _heatmap(history: History, quantity: quantities.Quantity, rows: Any, title: 
     ticks = range(0, len(steps), math.ceil(len(steps) / 10))
     axes.set_xticks(ticks, [str(steps[i]) for i in ticks])
     axes.set_xlabel("step")
+    drawing.name_nonfinite(figure, history.paths, history.nonfinite[rows])
     drawing.add_legend(figure)
     return figure
 

@@ -34,12 +34,20 @@ def locate(paths: Sequence[str], stacked: Container[str] = ()) -> list[Place]:
     ]
     # In a model of one layer, no number varies.
     candidates = candidates if any(candidates) else numbers
-    return [
+    places = [
         Place(int(found[0].group()), f"{_before(found[0])}*{path[found[0].end() :]}")
         if found
         else Place(None, path)
         for path, found in zip(paths, candidates, strict=True)
     ]
+    # Haiku and Keras leave the first of a kind unnumbered: `linear`, `linear_1`, `linear_2`.
+    with_zero = {place.kind for place in places if place.layer == 0}
+    firsts = {
+        kind.replace("_*", "", 1): Place(0, kind)
+        for layer, kind in places
+        if layer == 1 and kind not in with_zero
+    }
+    return [firsts.get(place.kind, place) if place.layer is None else place for place in places]
 
 
 def in_layer_order(places: Sequence[Place]) -> list[int]:

@@ -54,6 +54,8 @@ def plot_vanishing_over_time(history: History, layers_to_show: Layers = None) ->
         drawing.draw_series(axes, history.steps[rows], mean, bad.any(1), markevery=every, **look)
     axes.set(xlabel="step", ylabel=quantity.label)
     drawing.whole_ticks(axes.xaxis)
+    shown = sorted({i for columns in lines.values() for i in columns})
+    drawing.name_nonfinite(figure, [history.paths[i] for i in shown], history.nonfinite[:, shown])
     drawing.add_legend(figure)
     return figure
 
@@ -72,7 +74,7 @@ def plot_norms(history: History) -> "Figure":
         ...     _, opt_state = tx.update({"w": jnp.array(norm)}, opt_state)
         >>> gg.plots.plot_norms(gg.read_history(opt_state)).savefig("norms.png")
     """
-    quantities.check_history(history)
+    quantities.check_norms(history)
     heights = [1, 2.5] if history.losses is None else [1, 1, 2.5]
     figure, panels = drawing.new_figure(
         "Gradient norms", (11, 7), len(heights), sharex=True, height_ratios=heights
@@ -89,6 +91,7 @@ def plot_norms(history: History) -> "Figure":
     _draw_leaves(panels[-1], history, dots)
     panels[-1].set(xlabel="step", ylabel="norm of each leaf")
     drawing.whole_ticks(panels[-1].xaxis)
+    drawing.name_nonfinite(figure, history.paths, history.nonfinite)
     drawing.add_legend(figure)
     return figure
 

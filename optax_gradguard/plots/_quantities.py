@@ -42,6 +42,16 @@ def check_history(history: Any) -> None:
         raise ValueError("`history` has no leaves to plot. Check the pattern given to `select`.")
 
 
+def check_norms(history: Any) -> None:
+    """Also refuses a history that has element statistics alone."""
+    check_history(history)
+    if np.isnan(history.norms).all() and not history.nonfinite.all():
+        raise ValueError(
+            "`history` has no norms. Add `track_grad_norms(history=K)` to the optimizer, and "
+            "plot `read_history(opt_state)`."
+        )
+
+
 def norms(history: History) -> Quantity:
     return Quantity("norm", history.norms, history.nonfinite)
 
