@@ -24,6 +24,7 @@ class Call:
 
     def __init__(self, loss_fn: Callable[..., Any], args: Sequence[Any], has_aux: bool) -> None:
         self._loss_fn, self._has_aux = loss_fn, has_aux
+        self._mesh = jax.sharding.get_abstract_mesh()
         self._leaves, self._tree = jax.tree.flatten(tuple(args))
         if any(isinstance(leaf, jax.core.Tracer) for leaf in self._leaves):  # pyright: ignore
             raise TypeError(
@@ -66,16 +67,20 @@ class Call:
             raise TypeError("`loss_fn` returned a pair. If that is (loss, aux), pass has_aux=True.")
         return result[0] if self._has_aux else result
 
+    def trace(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The jaxpr of a function, under the mesh that was set when the user called."""
+        with jax.sharding.use_abstract_mesh(self._mesh):
+            return jax.make_jaxpr(function)(*args)
+
     def is_mask(self, position: int) -> bool:
-        """Whether an array is an additive mask: no parameter, and only zeros and -inf."""
-        if position < len(self.paths):
-            return False
+        """Whether an array is an additive mask, of only zeros and -inf. A model may hold one."""
         array = np.asarray(self.arrays[position])
         return bool((array == 0).any() and ((array == 0) | (array == -np.inf)).all())
 
 
 def _is_numeric_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
+    # A NumPy integer is passed as it is, like a Python one: it may be a size.
+    if isinstance(leaf, np.ndarray | np.inexact):
         return has_norm(leaf) or leaf.dtype.kind in "biu"
     return isinstance(leaf, jax.Array)
 

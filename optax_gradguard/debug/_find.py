@@ -17,6 +17,7 @@ from optax_gradguard.debug._origin import NanOrigin, source_line
 from optax_gradguard.debug._program import Program
 from optax_gradguard.debug._replay import Replay
 from optax_gradguard.debug._search import Birth, Element, NotReproduced, find_birth
+from optax_gradguard.debug._shards import outside_mesh, unshard
 from optax_gradguard.debug._sites import label_sites
 from optax_gradguard.debug._source import Frame
 
@@ -67,7 +68,8 @@ def find_nan_origin(
         call = Call(loss_fn, (params, *args), has_aux)
         bad_loss, affected = _run_compiled(call)
         try:
-            return _locate(call, bad_loss, affected, caller)
+            with outside_mesh():
+                return _locate(call, bad_loss, affected, caller)
         except NotReproduced:
             if not (bad_loss or affected):
                 return None
@@ -78,16 +80,23 @@ def find_nan_origin(
 def _run_compiled(call: Call) -> tuple[bool, tuple[str, ...]]:
     """Whether the loss is bad, and which gradients are, when run as in a training step."""
     trained = tuple(range(len(call.paths)))
-    loss, grads = jax.jit(jax.value_and_grad(call.loss, trained))(*call.arrays)
+    try:
+        loss, grads = jax.jit(jax.value_and_grad(call.loss, trained))(*call.arrays)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        error.add_note(
+            "find_nan_origin traces `loss_fn` as jax.jit does. Bind any array that must stay "
+            "concrete beforehand, with functools.partial."
+        )
+        raise
     affected = (path for path, g in zip(call.paths, grads, strict=True) if mark(g) is not None)
     return mark(loss) is not None, tuple(affected)
 
 
 def _locate(call: Call, bad_loss: bool, affected: tuple[str, ...], caller: Frame) -> NanOrigin:
-    unlabelled = jax.make_jaxpr(call.loss)(*call.arrays)
-    loss = Replay(Program(label_sites(unlabelled, keep_lines=True)[0]), call.arrays)
-    in_loss = _worst_output(loss)
-    if in_loss and (bad_loss or not affected):
+    unlabelled = call.trace(call.loss, *call.arrays)
+    loss = _replay(label_sites(unlabelled, keep_lines=True)[0], call.arrays)
+    in_loss = _worst_output(loss) if bad_loss or not affected else None
+    if in_loss:
         birth = find_birth(in_loss, call.is_mask)
         operation = birth.result and describe(birth.result)
     elif bad_loss:
@@ -96,13 +105,13 @@ def _locate(call: Call, bad_loss: bool, affected: tuple[str, ...], caller: Frame
         jaxpr, sites = label_sites(unlabelled, keep_lines=False)
         dtype = jaxpr.out_avals[0].dtype
         try:
-            replay = _replay_gradient(jaxpr_as_fun(jaxpr), call, dtype)
+            start = _worst_output(_replay_gradient(jaxpr_as_fun(jaxpr), call, dtype))
         except Exception:
             # A custom rule that closes over traced values cannot be run once their trace is over.
             # The compiled run has shown that the loss itself can be differentiated.
-            replay = _replay_gradient(lambda *arrays: [call.loss(*arrays)], call, dtype)
-            loss, sites = Replay(Program(unlabelled), call.arrays), []
-        if not (start := _worst_output(replay)):
+            start = _worst_output(_replay_gradient(lambda *x: [call.loss(*x)], call, dtype))
+            loss, sites = _replay(unlabelled, call.arrays), []
+        if not start:
             raise NotReproduced
         birth = find_birth(start, call.is_mask)
         operation = birth.result and describe_in_gradient(birth.result, loss, sites)
@@ -120,19 +129,23 @@ def _replay_gradient(loss: Callable[..., Any], call: Call, dtype: Any) -> Replay
         return pullback([cotangent])
 
     one = np.ones((), dtype)
-    jaxpr = jax.make_jaxpr(gradient)(call.arrays, one)
-    program = Program(jaxpr, cotangents=[False] * len(call.arrays) + [True])
-    return Replay(program, [*call.arrays, one])
+    jaxpr = call.trace(gradient, call.arrays, one)
+    return _replay(jaxpr, [*call.arrays, one], cotangents=[False] * len(call.arrays) + [True])
+
+
+def _replay(jaxpr: Any, inputs: Sequence[Any], cotangents: Sequence[bool] = ()) -> Replay:
+    jaxpr, inputs = unshard(jaxpr, inputs)
+    return Replay(Program(jaxpr, cotangents=cotangents), inputs)
 
 
 def _worst_output(replay: Replay) -> Element | None:
     """A bad element of an output: a NaN rather than an Inf, and the oldest of those."""
     elements = []
     for slot in replay.program.outputs:
-        if (marks := replay.marks.get(slot)) is not None:
+        if (marks := replay.trail.marks.get(slot)) is not None:
             index: Index | None = first(marks == NAN if (marks == NAN).any() else marks)
             elements += [] if index is None else [Element(replay, slot, index)]
-    return min(elements, key=lambda e: (e.mark != NAN, replay.age[e.slot]), default=None)
+    return min(elements, key=lambda e: (e.mark != NAN, replay.trail.age[e.slot]), default=None)
 
 
 def _report(

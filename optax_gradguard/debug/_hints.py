@@ -28,8 +28,7 @@ POWER_BASE = (
 )
 LOG = (
     "A log needs a positive argument. For probabilities, stay in log space with "
-    "jax.nn.log_softmax or jax.nn.log_sigmoid; for p * log(p), use jax.scipy.special.entr; "
-    "otherwise clamp with jnp.maximum(x, 1e-12)."
+    "jax.nn.log_softmax or jax.nn.log_sigmoid; otherwise clamp with jnp.maximum(x, 1e-12)."
 )
 DIVISION = (
     "This is a division by zero. Keep the denominator away from it: add a small epsilon, use "
@@ -49,6 +48,15 @@ ANGLE_AT_ORIGIN = (
 HALF_OVERFLOW = (
     "The result overflows float16, whose largest value is 65504. Compute this step in float32, "
     "with x.astype(jnp.float32), or use bfloat16, which has the range of float32."
+)
+HALF_GRADIENT_OVERFLOW = (
+    "The gradient overflows float16, whose largest value is 65504. Lower the loss scale if there "
+    "is one, or compute this step in float32 or bfloat16."
+)
+HALF_EPSILON = "In half precision an epsilon can round away, so do this step in float32."
+NARROW_CAST = (
+    "The value is too large for the dtype that it is cast to. Scale or clip it to within "
+    "jnp.finfo(dtype).max first."
 )
 EXP_OVERFLOW = (
     "An exponential overflows. Use a form that cannot: jax.nn.logsumexp, jax.nn.softmax, "
@@ -99,6 +107,10 @@ OUTSIDE_DOMAIN = (
     "The operation, or its derivative, is not defined for these operands. Clamp them to its "
     f"domain, or guard them with a double where: {_DOUBLE_WHERE}."
 )
+FOREIGN_CODE = (
+    "The value came out of a callback or a kernel, which cannot be stepped through. Call that code "
+    "by itself on these inputs."
+)
 BAD_DATA = (
     "The data was bad before the call. Drop the sample, or clean it before any arithmetic with "
     "jnp.nan_to_num(x, posinf=0.0, neginf=0.0): masking the result later leaves the gradient NaN."
@@ -130,11 +142,17 @@ _BY_PRIMITIVE = {
     **dict.fromkeys(("acos", "asin", "atanh", "erf_inv"), EDGE_OF_DOMAIN),
     **dict.fromkeys(("eig", "eigh", "svd"), REPEATED_EIGENVALUES),
     **dict.fromkeys(("lu", "qr", "triangular_solve"), SINGULAR),
+    **dict.fromkeys(("pure_callback", "io_callback", "ffi_call", "pallas_call"), FOREIGN_CODE),
+    "xla_pmap": FOREIGN_CODE,
     "acosh": ARCCOSH,
     "atan2": ANGLE_AT_ORIGIN,
     "cholesky": CHOLESKY,
     "gather": OUT_OF_BOUNDS,
 }
+_CURED_BY_EPSILON = frozenset(
+    {NORM_AT_ZERO, NO_SPREAD, ROOT_AT_ZERO, NEGATIVE_ROOT, POWER_BASE}
+    | {LOG, DIVISION, EDGE_OF_DOMAIN, ARCCOSH}
+)
 _ROOTS = frozenset({"sqrt", "rsqrt", "cbrt", "pow"})
 _EXPONENTIALS = frozenset({"exp", "exp2", "expm1", "sinh", "cosh"})
 _SOFTMAXES = frozenset({"softmax", "softmax_deprecated", "log_softmax", "logsumexp"})
@@ -149,6 +167,8 @@ def for_operation(operation: Operation, from_constant_inf: bool, loss_is_finite:
         by_hand = operation.primitive == "sub" and operation.operands == (-cmath.inf,) * 2
         return MASKED_SOFTMAX if by_hand or operation.functions & _SOFTMAXES else CONSTANT_INF
     cause = _cause(operation)
+    if operation.dtype in ("float16", "bfloat16") and cause in _CURED_BY_EPSILON:
+        cause = f"{cause} {HALF_EPSILON}"
     if operation.in_custom_rule:
         return f"{CUSTOM_RULE} {cause}"
     if operation.before_where and loss_is_finite:
@@ -158,9 +178,9 @@ def for_operation(operation: Operation, from_constant_inf: bool, loss_is_finite:
 
 def for_constant(operation: Operation | None, mark: int) -> str:
     """The hint for a bad value that is written in the program."""
-    if mark != NAN:
-        return WRITTEN_INF
-    return SINGULAR if operation and operation.functions & _SOLVERS else WRITTEN_NAN
+    if operation and operation.functions & _SOLVERS:
+        return SINGULAR
+    return WRITTEN_NAN if mark == NAN else WRITTEN_INF
 
 
 def _cause(operation: Operation) -> str:
@@ -180,10 +200,12 @@ def _cause(operation: Operation) -> str:
         return POWER_BASE if operation.backward and operands[-1].real % 1 == 0 else NEGATIVE_ROOT
     if name in ("div", "integer_pow") and operands[-1] == 0:
         return MASKED_SOFTMAX if functions & _SOFTMAXES else DIVISION
+    if name == "convert_element_type" and operation.dtype != "float16":
+        return NARROW_CAST
     if name in _POLES or (cmath.isnan(operation.value) and operation.elementwise):
         return OUTSIDE_DOMAIN
     if operation.dtype == "float16":
-        return HALF_OVERFLOW
+        return HALF_GRADIENT_OVERFLOW if operation.backward else HALF_OVERFLOW
     if name in ("div", "integer_pow") and abs(operands[-1]) < 1:
         return DIVISION
     if name in _EXPONENTIALS:

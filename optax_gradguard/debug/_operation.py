@@ -73,10 +73,15 @@ def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) 
         if _may_be_copy(op, route[-1][1]) and (twin := _find_twin(element, loss, route)):
             original = describe(twin)
             # Two compilations of one loop may round differently.
-            if twin.mark and np.allclose(original.operands, seen.operands, 1e-2, 0, equal_nan=True):
+            same = np.allclose(original.operands, seen.operands, 1e-2, 0, equal_nan=True)
+            if same and _is_bad(original):
                 return dataclasses.replace(original, before_where=_feeds_where(route))
 
     custom = site is not None and sites[site][-1].primitive.name in CUSTOM_RULES
+    if site is not None and not custom:
+        # Rewriting a `shard_map` puts broadcasts and the like beside the operation itself.
+        name = sites[site][-1].primitive.name
+        routes = [route for route in routes if route[-1][1].name == name] or routes
     plain = site is not None and not custom and len(routes) == 1 and not routes[0][-1][1].bodies
     if plain and (twin := _find_twin(element, loss, routes[0])):
         original = describe(twin)
@@ -86,7 +91,7 @@ def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) 
             dtype=seen.dtype,
             backward=True,
             of_derivative=True,
-            before_where=bool(twin.mark) and _feeds_where(routes[0]),
+            before_where=_is_bad(original) and _feeds_where(routes[0]),
         )
     outer = () if site is None else sites[site]
     frames = user_frames(stack_of(outer))
@@ -99,6 +104,10 @@ def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) 
         backward=True,
         in_custom_rule=custom and (bool(inner) or own_body),
     )
+
+
+def _is_bad(operation: Operation) -> bool:
+    return not np.isfinite(operation.value)
 
 
 def _key(op: Op) -> Any:
@@ -143,7 +152,7 @@ def _find_twin(element: Element, loss: Replay, route: Route) -> Element | None:
 
 def _matching_index(element: Element, shape: Index) -> Index:
     """Carries an index over to another shape, for the leading axes that the two share."""
-    own = element.replay.marks[element.slot].shape
+    own = element.replay.trail.marks[element.slot].shape
     shared = [i if a == b else 0 for i, a, b in zip(element.at, own, shape, strict=False)]
     return (*shared, *(0,) * (len(shape) - len(shared)))
 

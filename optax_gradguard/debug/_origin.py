@@ -29,7 +29,8 @@ class NanOrigin:
         frames: the user's calls as `(file, line, function)`, from the loss function to that line.
         primitive: the JAX operation. For `"backward"`, the one whose derivative failed or, inside
             a custom rule, the rule's own.
-        index: the element of the operation's result or, for `"input"`, of the argument.
+        index: the element of the operation's result or, for `"input"`, of the argument. An
+            enclosing `vmap` or `shard_map` adds its axes.
         operands: the number that the element took from each operand. Where it reads many, as in a
             matrix product, the largest in magnitude.
         value: the NaN or Inf that came out.
@@ -75,6 +76,7 @@ class NanOrigin:
                 initial_indent=head,
                 subsequent_indent=" " * len(head),
                 break_on_hyphens=False,
+                break_long_words=False,
             )
         return "\n".join(map(_printable, lines))
 
@@ -120,9 +122,10 @@ class NanOrigin:
             order = " (outermost loop first)" if len(self.iterations) > 1 else ""
             facts.append(("iteration", ", ".join(map(str, self.iterations)) + order))
         if len(self.frames) > 1:
-            facts.append(("called by", _few([_where(f) for f in reversed(self.frames[:-1])], "; ")))
+            callers = _few([_where(frame) for frame in reversed(self.frames[:-1])])
+            facts += zip(["called by", *[""] * len(callers)], callers, strict=False)
         leaves = [_shorten(path) or "the whole gradient" for path in self.affected]
-        facts.append(("affected", _few(leaves, ", ") or "no gradient leaf"))
+        facts.append(("affected", ", ".join(_few(leaves)) or "no gradient leaf"))
         return [*facts, ("hint", self.hint)]
 
 
@@ -135,9 +138,10 @@ def _where(frame: Frame) -> str:
     return f"{frame.file.removeprefix(os.getcwd() + os.sep)}:{frame.line} in {frame.function}"
 
 
-def _few(items: list[str], separator: str) -> str:
-    more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
-    return separator.join(items[:_MAX_LISTED]) + more
+def _few(items: list[str]) -> list[str]:
+    if len(items) <= _MAX_LISTED:
+        return items
+    return [*items[: _MAX_LISTED - 1], f"and {len(items) - _MAX_LISTED + 1} more"]
 
 
 def _number(value: Any) -> str:

@@ -118,7 +118,7 @@ class Program:
 
         for eqn in jaxpr.eqns:
             operands, path = tuple(map(read, eqn.invars)), (*callers, eqn)
-            if call := _as_call(eqn, operands):
+            if call := as_call(eqn, operands):
                 results = self._inline(*call, path)
             else:
                 results = tuple(self._new_slot() for _ in eqn.outvars)
@@ -129,7 +129,7 @@ class Program:
         return list(map(read, jaxpr.outvars))
 
 
-def _as_call(eqn: JaxprEqn, operands: Sequence[int]) -> tuple[Any, Sequence[int]] | None:
+def as_call(eqn: JaxprEqn, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
     """The jaxpr and its operands, if all that an equation does is to run one."""
     name, params = eqn.primitive.name, eqn.params
     if name in _CALLS:
@@ -183,13 +183,27 @@ def _loop_step(op: Op, jaxpr: Any, num_consts: int, num_carry: int) -> Program:
     return Program(jaxpr, op.path, flags)
 
 
+def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
+    """How many operands of a `scan` are constants, and how many its carry."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def keep_finished(running: Any, following: Sequence[Any], carry: Sequence[Any]) -> list[Any]:
+    """Under `vmap` a `while_loop` runs until all lanes end. Those that have keep their carry."""
+    if not jnp.ndim(running):
+        return list(following)
+    return [
+        lax.select(lax.broadcast_in_dim(running, new.shape, range(running.ndim)), new, old)
+        for new, old in zip(following, carry, strict=True)
+    ]
+
+
 def _scan_loop(op: Op) -> Loop:
     params = op.eqn.params
-    if "num_consts" in params:
-        sizes = params["num_consts"], params["num_carry"]
-    else:
-        consts, carry, _ = params["ft_in"].unpack()
-        sizes = len(consts), len(carry)
+    sizes = scan_sizes(params)
     return Loop(
         _loop_step(op, params["jaxpr"], *sizes), *sizes, params["length"], params["reverse"]
     )
@@ -205,14 +219,7 @@ def _while_loop(op: Op) -> Loop:
 
     def step(*operands: Any) -> list[Any]:
         carry = jaxpr_as_fun(body)(*operands[start:])
-        if not cond.out_avals[0].shape:
-            return carry
-        # Under vmap the loop runs until every lane is done, and finished lanes keep their carry.
-        lanes = running(operands)
-        return [
-            lax.select(lax.broadcast_in_dim(lanes, new.shape, range(lanes.ndim)), new, old)
-            for new, old in zip(carry, operands[num_consts:], strict=True)
-        ]
+        return keep_finished(running(operands), carry, operands[num_consts:])
 
     jaxpr = jax.make_jaxpr(step)(*cond.in_avals[:start], *body.in_avals)
     sizes = num_consts, len(op.outputs)

@@ -1,5 +1,6 @@
 """Runs a program one operation at a time, and remembers where the bad elements were."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +21,18 @@ class Entry(NamedTuple):
     step: int = 0
 
 
+class Trail(NamedTuple):
+    """What a run leaves behind, by slot: a byte for each element of a bad array, and few values."""
+
+    marks: dict[int, np.ndarray]
+    age: dict[int, int]
+    """For each slot with marks, how early its oldest bad ancestor was computed."""
+    kept: dict[int, Any]
+    """The values that it takes to trace a bad element through an operation."""
+
+
 class Replay:
-    """One run of a program. It keeps a byte for each element of a bad array, and few values."""
+    """A program with its inputs. It is run in full only if its trail is asked for."""
 
     def __init__(self, program: Program, inputs: Sequence[Any], entry: Entry | None = None) -> None:
         self.program, self.inputs, self.entry = program, inputs, entry
@@ -31,21 +42,23 @@ class Replay:
         if entry:
             self.route = (*entry.replay.route, (entry.op, entry.step))
             self._steppers = entry.replay._steppers
-        self.marks: dict[int, np.ndarray] = {}
-        self.age: dict[int, int] = {}
-        """For each slot with marks, how early its oldest bad ancestor was computed."""
-        self.kept: dict[int, Any] = {}
-        """The values that it takes to trace a bad element through an operation."""
-        for slot, value in (program.constants | dict(enumerate(inputs))).items():
+        self._kept: dict[int, Any] = {}
+
+    @functools.cached_property
+    def trail(self) -> Trail:
+        trail = Trail({}, {}, self._kept)
+        for slot, value in (self.program.constants | dict(enumerate(self.inputs))).items():
             if (marks := mark(value)) is not None:
-                self.marks[slot], self.age[slot] = marks, 0
-        program.evaluate(inputs, self._apply)
+                trail.marks[slot], trail.age[slot] = marks, 0
+        self.program.evaluate(self.inputs, functools.partial(_run_and_mark, trail))
+        return trail
 
     def operands(self, op: Op) -> list[Any]:
         """The values that went into an operation, computed again if they were not kept."""
-        if all(slot in self.kept for slot in op.inputs):
-            return [self.kept[slot] for slot in op.inputs]
-        return self.program.evaluate(self.inputs, outputs=op.inputs)
+        if any(slot not in self._kept for slot in op.inputs):
+            operands = self.program.evaluate(self.inputs, outputs=op.inputs)
+            self._kept.update(zip(op.inputs, operands, strict=True))
+        return [self._kept[slot] for slot in op.inputs]
 
     def stepper(self, op: Op) -> Stepper:
         assert op.loop is not None
@@ -62,19 +75,20 @@ class Replay:
             body, inputs = op.bodies[int(operands[0])], operands[1:]
         return Replay(body, inputs, Entry(self, op, step))
 
-    def _apply(self, op: Op, operands: list[Any]) -> list[Any]:
-        results = op.run(operands)
-        ages = [self.age[slot] for slot in op.inputs if slot in self.age]
-        for slot, result in zip(op.outputs, results, strict=True):
-            marks = np.asarray(result, np.int8) if ages and _flags_nans(op) else mark(result)
-            if marks is not None:
-                self.marks[slot], self.age[slot] = marks, min(ages, default=slot)
-        if any(slot in self.marks for slot in op.outputs):
-            if op.bodies or regions(op, (0,) * len(shape_of(op.eqn.outvars[0]))) is None:
-                self.kept.update(zip(op.inputs, operands, strict=True))
-            elif op.name == "select_n":
-                self.kept[op.inputs[0]] = operands[0]
-        return results
+
+def _run_and_mark(trail: Trail, op: Op, operands: list[Any]) -> list[Any]:
+    results = op.run(operands)
+    ages = [trail.age[slot] for slot in op.inputs if slot in trail.age]
+    for slot, result in zip(op.outputs, results, strict=True):
+        marks = np.asarray(result, np.int8) if ages and _flags_nans(op) else mark(result)
+        if marks is not None:
+            trail.marks[slot], trail.age[slot] = marks, min(ages, default=slot)
+    if any(slot in trail.marks for slot in op.outputs):
+        if op.bodies or regions(op, (0,) * len(shape_of(op.eqn.outvars[0]))) is None:
+            trail.kept.update(zip(op.inputs, operands, strict=True))
+        elif op.name == "select_n":
+            trail.kept[op.inputs[0]] = operands[0]
+    return results
 
 
 def _flags_nans(op: Op) -> bool:

@@ -33,7 +33,7 @@ class Element(NamedTuple):
 
     @property
     def mark(self) -> int:
-        marks = self.replay.marks.get(self.slot)
+        marks = self.replay.trail.marks.get(self.slot)
         return 0 if marks is None else int(marks[self.at])
 
     @property
@@ -115,14 +115,14 @@ def _bad_parents(element: Element) -> list[Element]:
         parents = [
             Element(replay, operand, at)
             for operand, part in zip(op.inputs, parts, strict=True)
-            if operand in replay.marks
-            and (at := first_in(part, replay.marks[operand], wanted)) is not None
+            if operand in replay.trail.marks
+            and (at := first_in(part, replay.trail.marks[operand], wanted)) is not None
         ]
-        return sorted(parents, key=lambda parent: replay.age[parent.slot])
+        return sorted(parents, key=lambda parent: replay.trail.age[parent.slot])
 
     if op.name == "select_n" and parts:
         flag, *cases = (Element(replay, *x) for x in zip(op.inputs, parts, strict=True))  # pyright: ignore
-        chosen = cases[int(np.asarray(replay.kept[flag.slot])[flag.at])]
+        chosen = cases[int(np.asarray(replay.trail.kept[flag.slot])[flag.at])]
         return [chosen, flag] if flag.mark and element.mark == NAN else [chosen]
     if element.mark == NAN and (nans := marked(NAN)):
         return nans[:1]

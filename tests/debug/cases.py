@@ -24,6 +24,12 @@ class Case(NamedTuple):
         lines, start = inspect.getsourcelines(self.build)
         return {start + i for i, text in enumerate(lines) if text.rstrip().endswith("# origin")}
 
+    def is_answered_by(self, origin):
+        if self.phase is None or origin is None:
+            return self.phase is None and origin is None
+        found = origin.file, origin.phase, origin.iterations
+        return found == (self.file, self.phase, self.iterations) and origin.line in self.lines
+
 
 class Cases(dict):
     """Cases by name. Calling it gives a decorator that adds one."""

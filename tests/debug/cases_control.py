@@ -265,6 +265,29 @@ def complex_log_of_zero():
     return fn, (jnp.ones(4),)
 
 
+@case("backward", (3,))
+def blocked_gradient_at_other_steps_of_the_same_line():
+    def fn(gain, xs, trains):
+        def step(total, inputs):
+            x, train = inputs
+            x = jnp.where(train, gain * x, lax.stop_gradient(gain * x))
+            return total + jnp.sqrt(x), None  # origin
+
+        return lax.scan(step, 0.0, (xs, trains))[0]
+
+    return fn, (jnp.array(1.0), jnp.array([1.0, 0.0, 1.0, 0.0, 1.0, 0.0]), jnp.arange(6) % 4 != 1)
+
+
+@case("forward")
+def mask_that_is_held_by_the_model():
+    def fn(model, x):
+        scores = model["gain"] * x + model["mask"]
+        return jax.nn.softmax(scores)[:, 0].sum()  # origin
+
+    mask = jnp.array([[0.0, -jnp.inf], [-jnp.inf, -jnp.inf]])
+    return fn, ({"gain": jnp.ones(2), "mask": mask}, jnp.ones((2, 2)))
+
+
 @case("forward")
 def label_on_a_masked_class():
     def fn(logits, allowed):

@@ -4,6 +4,7 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax import lax
@@ -19,7 +20,12 @@ def key(seed=0):
 
 
 def normal(*shape, seed=0):
-    return jax.random.normal(key(seed), shape)
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+def random_params(model, *inputs):
+    """Quicker than the model's own initialisers, each of which is compiled."""
+    return jax.tree.map(lambda x: normal(*x.shape), jax.eval_shape(model.init, key(), *inputs))
 
 
 def attention_inputs(lengths):
@@ -157,7 +163,7 @@ def linen_rnn_with_a_log_feature():
     def fn(params, xs):
         return model.apply(params, state, xs)[0][1].sum()
 
-    return fn, (model.init(key(), state, xs), xs)
+    return fn, (random_params(model, state, xs), xs)
 
 
 @case("backward")
@@ -258,14 +264,14 @@ def token_outside_the_vocabulary():
         @nn.compact
         def __call__(self, tokens):
             x = nn.Embed(7, 4)(tokens)  # origin
-            return nn.Dense(7)(x + nn.SelfAttention(2)(x))
+            return nn.Dense(7)(x + nn.MultiHeadDotProductAttention(2)(x))
 
     def fn(params, tokens):
         logits = Model().apply(params, tokens)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens % 7).mean()
 
     tokens = jnp.array([[1, 2, 3], [4, 9, 0]])
-    return fn, (Model().init(key(), tokens), tokens)
+    return fn, (random_params(Model(), tokens), tokens)
 
 
 @case("forward")

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from optax_gradguard.debug import find_nan_origin
+from tests.debug.cases_control import CONTROL
+from tests.debug.cases_layers import LAYERS
+from tests.debug.cases_sharded import SHARDED
+from tests.debug.cases_small import SMALL
+from tests.support import finish, start_python
+
+CASES = SMALL | LAYERS | CONTROL
+
+
+@pytest.mark.usefixtures("standard_promotion", "quick_compiles")
+@pytest.mark.parametrize("name", CASES)
+def test_finds_the_line_phase_and_iteration(name):
+    case = CASES[name]
+    fn, args = case.build()
+    origin = find_nan_origin(fn, *args)
+    if case.phase is None:
+        assert origin is None
+        return
+    assert (origin.file, origin.phase) == (case.file, case.phase), str(origin)
+    assert origin.line in case.lines, str(origin)
+    assert origin.iterations == case.iterations
+    assert {frame.file for frame in origin.frames} == {case.file}
+    assert not np.isfinite(origin.value)
+    assert len(str(origin).splitlines()) <= 24
+
+
+def test_sees_through_sharded_arrays_and_shard_map():
+    output = finish(start_python("-m", "tests.debug.cases_sharded", cpu_devices=4))
+    assert [output.count(name) for name in SHARDED] == [2] * len(SHARDED)
