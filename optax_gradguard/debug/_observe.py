@@ -9,6 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
+
+_MAX_BLOCK = 128
+"""A count of this many flags fits a byte."""
 
 
 def observe_nonfinite(
@@ -60,8 +64,13 @@ def observe_nonfinite(
         )
     if max_indices < 0:
         raise ValueError(f"`max_indices` must be 0 or more, got {max_indices}.")
-    if values.size and jnp.issubdtype(values.dtype, jnp.inexact):
-        _watcher(callback, operator.index(max_indices), values.ndim)(lax.stop_gradient(values))
+    if not (values.size and jnp.issubdtype(values.dtype, jnp.inexact)):
+        return values
+    watched = lax.stop_gradient(values)
+    # Outside jit a new watcher is compiled at each call, so clean values go around it.
+    is_traced = isinstance(finite := _surely_finite(watched), jax.core.Tracer)  # pyright: ignore
+    if is_traced or not finite:
+        _watcher(callback, operator.index(max_indices), values.ndim)(watched)
     return values
 
 
@@ -74,16 +83,17 @@ def _watcher(callback: Callable[[Any, Any], Any], max_indices: int, ndim: int) -
                 callback(counts[member], indices[member])
 
     def locate(values: jax.Array) -> None:
-        bad = ~jnp.isfinite(values).reshape(*values.shape[: values.ndim - ndim], -1)
-        find = functools.partial(jnp.flatnonzero, size=max_indices, fill_value=-1)
+        bad = _replicated(~jnp.isfinite(values)).reshape(*values.shape[: values.ndim - ndim], -1)
+        find = functools.partial(_count_and_locate, max_indices)
         for _ in range(bad.ndim - 1):
             find = jax.vmap(find)
-        jax.debug.callback(report, bad.sum(-1), find(bad))
+        counts, indices = find(bad)
+        lax.cond(counts.any(), lambda: jax.debug.callback(report, counts, indices), lambda: None)
 
     # Under a plain vmap a cond runs both branches, which would call the host at every step.
     @jax.custom_batching.custom_vmap
     def watch(values: jax.Array) -> tuple[()]:
-        lax.cond(jnp.isfinite(values).all(), lambda _: None, locate, values)
+        lax.cond(_surely_finite(values), lambda _: None, locate, values)
         return ()
 
     @watch.def_vmap
@@ -91,3 +101,32 @@ def _watcher(callback: Callable[[Any, Any], Any], max_indices: int, ndim: int) -
         return watch(values), ()
 
     return watch
+
+
+def _surely_finite(values: jax.Array) -> jax.Array:
+    """False if an element is bad, or if the sum overflows. XLA sums faster than it takes `all`."""
+    return jnp.isfinite(values.sum(dtype=jnp.float32 if values.dtype.itemsize < 4 else None))
+
+
+def _replicated(array: jax.Array) -> jax.Array:
+    """Explicit sharding refuses to flatten an array."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+
+
+def _count_and_locate(size: int, flags: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Counts the true flags, and finds the first `size` of them as `jnp.flatnonzero` would.
+
+    That takes 12 bytes for each flag, which XLA would set aside on clean steps too. So this counts
+    by blocks, and looks into one block for each index.
+    """
+    width = min(max(len(flags) // (16 * size + 1), 1), _MAX_BLOCK)
+    blocks = jnp.pad(flags, (0, -len(flags) % width)).reshape(-1, width)
+    counts = lax.reduce(blocks.astype(jnp.uint8), np.uint8(0), lambda a, b: a + b, (1,)).astype(int)
+    ends, ranks = counts.cumsum(), jnp.arange(size)
+    block = jnp.searchsorted(ends, ranks, side="right").astype(int)
+    wanted = ranks - (ends - counts)[block]
+    offset = (blocks[block].cumsum(1) <= wanted[:, None]).sum(1)
+    return ends[-1], jnp.where(ranks < ends[-1], block * width + offset, -1)

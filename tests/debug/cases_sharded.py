@@ -106,7 +106,7 @@ def loop_and_constraint(kind):
 
 
 if __name__ == "__main__":
-    from optax_gradguard import find_nan_origin
+    from optax_gradguard import find_nan_origin, observe_nonfinite
 
     jax.config.update("jax_disable_most_optimizations", True)
     for kind, is_set in (AxisType.Auto, False), (AxisType.Explicit, True):
@@ -118,3 +118,6 @@ if __name__ == "__main__":
                 assert expected.is_answered_by(origin), f"{name}, {kind}:\n{origin}"
                 print(name, kind, origin.primitive, origin.operands, origin.index)
             assert jax.sharding.get_abstract_mesh() == before
+            observe = functools.partial(observe_nonfinite, callback=print, max_indices=4)
+            jax.jit(observe)(1 / place(make_mesh(kind))[1].T)
+            jax.effects_barrier()

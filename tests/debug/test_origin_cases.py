@@ -31,3 +31,4 @@ def test_finds_the_line_phase_and_iteration(name):
 def test_sees_through_sharded_arrays_and_shard_map():
     output = finish(start_python("-m", "tests.debug.cases_sharded", cpu_devices=4))
     assert [output.count(name) for name in SHARDED] == [2] * len(SHARDED)
+    assert output.count("3 [ 5 13 21 -1]") == 2
