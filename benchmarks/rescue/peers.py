@@ -117,4 +117,5 @@ METHODS: dict[str, Callable[[Transformation], Any]] = {
     "ZClip": lambda inner: optax.chain(zclip(), inner),
     "AdaGC": lambda inner: optax.chain(adagc(), inner),
     OURS: gg.guard_anomalous_norms,
+    f"{OURS}+clip": lambda inner: gg.guard_anomalous_norms(inner, max_global_norm=1.0),
 }

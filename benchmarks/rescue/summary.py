@@ -50,7 +50,7 @@ def _loss_table(by_method: dict[str, list[Outcome]]) -> str:
     rows = []
     for scenario in SCENARIOS:
         losses = {name: _losses(outcomes, scenario) for name, outcomes in by_method.items()}
-        best_peer = min((x for name, x in losses.items() if name != OURS), key=np.mean)
+        best_peer = min((x for name, x in losses.items() if OURS not in name), key=np.mean)
         rows.append(
             [scenario, *map(_cell, losses.values()), _against(losses[OURS], best_peer, 0.02)]
         )
@@ -78,7 +78,7 @@ def _overview(results: Results) -> str:
         ),
         "Injected faults caught": lambda m: share(m, INJECTED),
         "... flagged in just the right leaves": lambda m: (
-            share(m, INJECTED, "named") if m == OURS else "-"
+            share(m, INJECTED, "named") if OURS in m else "-"
         ),
         "Corrupted batches caught": lambda m: share(m, ["corrupted batches"]),
     }

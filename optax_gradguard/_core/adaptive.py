@@ -12,9 +12,12 @@ import jax.numpy as jnp
 
 from optax_gradguard._core.checks import check_count, check_number
 
-_RATE = 0.05
-_DEVIATIONS = 2.0
-_FIRST_SPREAD = 1.0
+_LEVEL_RATE = 0.1
+_SPREAD_RATE = 0.02
+_DEVIATIONS = 1.75
+_LARGEST_STEP = 2.0
+_DISTRUST = 2.0
+_FIRST_SPREAD = 0.85
 _LEAST_SPREAD = 0.2
 _MOST_SPREAD = 1.0
 _PATIENCE_ON_THE_SAFE_SIDE = 5
@@ -33,7 +36,8 @@ def adaptive(*, factor: float = 4.0, patience: int = 25) -> Adaptive:
     """A bound that each leaf learns from its own past norms, for `max_norm` or `min_norm`.
 
     A leaf has no bound before its first finite, non-zero norm. Zeros, NaNs and spikes do not
-    move the bound far, so one fault cannot hide the next.
+    move the bound far, so one fault cannot hide the next. On a step where a leaf is far out of
+    bounds, its bound is drawn in to its usual range, so that a clipped spike does no harm.
 
     Args:
         factor: The headroom over the leaf's usual range. At least 1.
@@ -52,7 +56,7 @@ class Baseline(NamedTuple):
     level: jax.Array
     """The exponential mean of the log norm."""
     spread: jax.Array
-    """Its exponential standard deviation."""
+    """Its deviation, taken from the steps above the level alone."""
     seen: jax.Array
     """Observations since the level was last set."""
     run: jax.Array
@@ -65,9 +69,14 @@ def _reach(baseline: Baseline, factor: jax.Array) -> jax.Array:
     return _DEVIATIONS * baseline.spread + jnp.log(factor)
 
 
-def log_bound(baseline: Baseline, factor: jax.Array) -> jax.Array:
-    """The logarithm of each row's bound; infinite where nothing has been learned."""
-    return jnp.where(baseline.seen > 0, baseline.level + _reach(baseline, factor), jnp.inf)
+def log_bound(baseline: Baseline, log_norm: jax.Array, factor: jax.Array) -> jax.Array:
+    """The logarithm of each row's bound at this step; infinite where nothing has been learned."""
+    limit = baseline.level + _reach(baseline, factor)
+    # A spike clipped to the limit would still swell Adam's moments. So the further a norm is past
+    # the limit, the nearer its bound comes to the usual range. That changes no verdict.
+    excess = jnp.where(jnp.isfinite(log_norm), jnp.maximum(log_norm - limit, 0), 0)
+    bound = jnp.maximum(limit - _DISTRUST * excess, baseline.level + baseline.spread)
+    return jnp.where(baseline.seen > 0, bound, jnp.inf)
 
 
 def learn(old: Baseline, log_norm: jax.Array, factor: jax.Array, patience: jax.Array) -> Baseline:
@@ -79,9 +88,11 @@ def learn(old: Baseline, log_norm: jax.Array, factor: jax.Array, patience: jax.A
     run_level = jnp.where(in_run, old.run_level + _RUN_RATE * (log_norm - old.run_level), log_norm)
 
     # A spike counts as no more than a large ordinary step, and a run of them does not count.
-    offset = jnp.clip(offset, -_DEVIATIONS * old.spread, _DEVIATIONS * old.spread)
-    level = old.level + jnp.maximum(_RATE, 1 / (old.seen + 1)) * offset
-    spread = jnp.sqrt((1 - _RATE) * old.spread**2 + _RATE * offset**2)
+    offset = jnp.clip(offset, -_LARGEST_STEP * old.spread, _LARGEST_STEP * old.spread)
+    level = old.level + jnp.maximum(_LEVEL_RATE, 1 / (old.seen + 1)) * offset
+    # Easy batches give tiny norms, which say nothing of how large a healthy one gets.
+    variance = 2 * jnp.maximum(offset, 0) ** 2
+    spread = jnp.sqrt((1 - _SPREAD_RATE) * old.spread**2 + _SPREAD_RATE * variance)
     spread = jnp.clip(spread, _LEAST_SPREAD, _MOST_SPREAD)
     followed = Baseline(level, spread, old.seen + 1, run, run_level)
     held = old._replace(run=run, run_level=run_level)

@@ -88,8 +88,8 @@ class Side:
         if not adapts.any():
             return bounds, jnp.zeros_like(learned)
         baseline = Baseline(*learned)
-        adapted = jnp.exp(sign * log_bound(baseline, factor).astype(norms.dtype))
         log_norms = jnp.where(adapts, sign * jnp.log(norms), jnp.nan).astype(jnp.float32)
+        adapted = jnp.exp(sign * log_bound(baseline, log_norms, factor).astype(norms.dtype))
         return (
             jnp.where(adapts, adapted, bounds),
             jnp.stack(learn(baseline, log_norms, factor, patience)),

@@ -86,7 +86,33 @@ def test_each_pattern_has_its_own_headroom():
     norms = jnp.ones(100).at[-1].set(20.0)
     grads = {"tight": norms, "loose": norms, "fixed": norms}
     tx = gg.track_grad_norms(max_norm=bounds)
-    report = gg.read_report(scan_updates(tx, dict.fromkeys(grads, jnp.zeros(())), grads)[1])
+    params = dict.fromkeys(grads, jnp.zeros(()))
+    report = gg.read_report(scan_updates(tx, params, grads)[1])
     assert list(report.exploding) == ["['tight']"]
     assert report.bounds["['fixed']"] == 50
-    assert report.bounds["['loose']"] == pytest.approx(25 * report.bounds["['tight']"], rel=1e-4)
+    calm = gg.read_report(scan_updates(tx, params, dict.fromkeys(grads, norms[:-1]))[1]).bounds
+    assert calm["['loose']"] == pytest.approx(25 * calm["['tight']"], rel=1e-4)
+
+
+def test_the_further_out_a_spike_is_the_nearer_to_the_usual_range_it_is_clipped():
+    tx = gg.guard_anomalous_norms()
+    _, state, _ = scan_updates(tx, jnp.zeros(()), jnp.asarray(noisy(300), jnp.float32))
+
+    def after(norm):
+        clipped, new_state = tx.update(jnp.float32(norm), state)
+        (bound,) = gg.read_report(new_state).bounds.values()
+        return float(clipped), bound
+
+    _, limit = after(1)
+    assert 4 < limit < 8
+    assert after(1.01 * limit) == pytest.approx((limit, limit), rel=0.03)
+    clipped, bound = after(1000)
+    assert clipped == pytest.approx(bound, rel=1e-5)
+    assert 1 < clipped < 1.5
+
+
+def test_rare_tiny_norms_do_not_widen_the_bound():
+    norms = noisy(300)
+    norms[:290:5] /= 1000
+    norms[295] *= 10
+    assert flagged_steps(norms[1:]) == [294]
