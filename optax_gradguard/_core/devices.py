@@ -1,6 +1,6 @@
 """What depends on where a step runs: the backend, and the shards of `shard_map`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +34,26 @@ def replicate(x: jax.Array) -> jax.Array:
         return x
     whole = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
     return jax.sharding.auto_axes(lambda y: y, out_sharding=whole)(x)
+
+
+def after_all(
+    function: Callable[[Sequence[jax.Array]], jax.Array],
+    values: Sequence[jax.Array],
+    count: jax.Array | None,
+) -> jax.Array:
+    """Returns `function(values)`, begun only when all of the values are there.
+
+    XLA merges all-reduces in program order, until one depends on another. Were each leaf measured
+    right after the all-reduce that makes its gradient, neither kind could be merged.
+    """
+    if count is None or on_one_device() or any(map(varying_axes, values)):
+        return function(values)
+    if jax.default_backend() != "cpu":
+        return function(lax.optimization_barrier(values))
+    # The CPU backend drops barriers before it merges, but keeps a branch that it cannot foresee.
+    # No count is negative.
+    result = jax.eval_shape(function, values)
+    return lax.cond(count >= 0, function, lambda _: jnp.zeros(result.shape, result.dtype), values)
 
 
 class Shards:

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_gradguard._core.devices import AxisName, Shards, on_one_cpu, on_one_device
+from optax_gradguard._core.devices import AxisName, Shards, after_all, on_one_cpu, on_one_device
 from optax_gradguard._core.rows import Rows
 
 _SMALL_LEAF = 16_384
 _CHUNK = 512
 
-Reduce = Callable[[jax.Array, tuple[int, ...]], jax.Array]
+Reduce = Callable[[jax.Array, tuple[int, ...]], Any]
 
 
 def check_ord(ord: Any, *, any_order: bool = False) -> float:
@@ -32,13 +32,18 @@ def check_ord(ord: Any, *, any_order: bool = False) -> float:
     return float(ord)
 
 
-def row_norms(rows: Rows, ord: float, axis_name: AxisName | None = None) -> jax.Array:
-    """Measures every row, as one packed vector. It is NaN or Inf where the row holds one."""
+def row_norms(
+    rows: Rows, ord: float, axis_name: AxisName | None = None, count: jax.Array | None = None
+) -> jax.Array:
+    """Measures every row, as one packed vector. It is NaN or Inf where the row holds one.
+
+    With the `count` of updates so far, a sharded step needs fewer collectives: see `after_all`.
+    """
     if not rows.paths:
         return jnp.zeros(rows.width, rows.dtype)
     values = [leaf.value for leaf in rows.leaves]
     layers = tuple(leaf.layers for leaf in rows.leaves)
-    return _row_norms(values, layers, ord, rows.dtype, axis_name)
+    return _row_norms(values, layers, ord, rows.dtype, axis_name, count)
 
 
 def combine_norms(norms: jax.Array, ord: float) -> jax.Array:
@@ -57,9 +62,14 @@ def _row_norms(
     ord: float,
     dtype: np.dtype,
     axis_name: AxisName | None,
+    count: jax.Array | None,
 ) -> jax.Array:
     # A root has no derivative at zero, which would spoil a gradient taken through the optimizer.
-    batch = _Batch(lax.stop_gradient(values), layers, dtype, axis_name)
+    values = lax.stop_gradient(values)
+    return after_all(lambda xs: _norms(_Batch(xs, layers, dtype, axis_name), ord), values, count)
+
+
+def _norms(batch: "_Batch", ord: float) -> jax.Array:
     if ord == 2:
         return _euclidean(batch)
     if ord in (0, 1):
@@ -96,8 +106,11 @@ class _Batch:
             for members in groups.values()
         ]
 
-    def reduce(self, function: Reduce, units: jax.Array | None = None) -> jax.Array:
-        """Applies `function(array, axes)` to this device's rows, each divided by its unit."""
+    def reduce(self, function: Reduce, units: jax.Array | None = None) -> Any:
+        """Applies `function(array, axes)` to this device's rows, each divided by its unit.
+
+        Each of its results, one or several, becomes a packed vector.
+        """
         results = []
         for arrays, has_row_axis, rows in self.parts:
             x = jnp.stack(arrays) if len(arrays) > 1 else arrays[0]
@@ -106,9 +119,12 @@ class _Batch:
                 x = _magnitude(x)
                 unit = lax.expand_dims(units[rows if has_row_axis else rows[0]], axes)
                 x = x / unit.astype(x.dtype)
-            results.append(self.shards.as_vector(function(x, axes).astype(self.dtype)))
+            results.append(function(x, axes))
+        return jax.tree.map(self._pack, *results)
+
+    def _pack(self, *results: jax.Array) -> jax.Array:
         order = np.argsort(np.concatenate([rows for _, _, rows in self.parts]))
-        packed = jnp.concatenate(results)
+        packed = jnp.concatenate([self.shards.as_vector(x.astype(self.dtype)) for x in results])
         return packed if (np.diff(order) == 1).all() else packed[order]
 
     def sum(
@@ -131,58 +147,69 @@ def _square(x: jax.Array) -> jax.Array:
 
 
 def _sum_squares(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    # Without the barrier XLA shares the squares with Adam's second moment, and stores them all.
-    return jnp.sum(_square(_widen(lax.optimization_barrier(x))), axes)
-
-
-def _shrunk_norm(x: jax.Array, axes: tuple[int, ...], sum_over: Reduce) -> jax.Array:
-    """Sums the squares of `x` scaled down so far that any norm which fits its type is finite."""
-    x = _widen(x)
-    # The barrier keeps XLA from folding the scale into its own square, which is zero.
-    scale = lax.optimization_barrier(jnp.asarray(1 / _growth(x.dtype), x.dtype))
-    return sum_over(_square(x * scale), axes)
+    if jax.default_backend() == "cpu":
+        # Without the barrier XLA shares the squares with Adam's second moment, and stores them
+        # all. On a GPU it shares nothing, and the barrier would cost a second read.
+        x = lax.optimization_barrier(x)
+    return jnp.sum(_square(_widen(x)), axes)
 
 
 def _growth(dtype: Any) -> float:
-    return 2.0 ** (jnp.finfo(dtype).maxexp // 2 + 2)
+    """In units of this, the squares of any norm that fits its type sum to a finite number."""
+    return 2.0 ** (66 if jnp.finfo(dtype).bits <= 32 else 514)
+
+
+def _shrunk_squares(x: jax.Array) -> jax.Array:
+    x = _widen(x)
+    # The barrier keeps XLA from folding the scale into its own square, which is zero.
+    return _square(x * lax.optimization_barrier(jnp.asarray(1 / _growth(x.dtype), x.dtype)))
+
+
+def _sum_pair(first: jax.Array, second: jax.Array, axes: Sequence[int]) -> Sequence[jax.Array]:
+    """Two sums as one reduction, which XLA fuses with the making of both inputs."""
+    zero = np.zeros((), first.dtype)
+    return lax.reduce((first, second), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
 
 
 def _sum_in_place(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """A sum for which XLA's CPU backend reserves no copy of `x`: it fuses a reduction of pairs."""
+    """A sum for which XLA's CPU backend reserves no copy of `x`."""
     kept = x.shape[: x.ndim - len(axes)]
     size = math.prod(x.shape[len(kept) :])
     # The pairs are added one by one, so short chunks keep the rounding small.
     padding = [(0, 0)] * len(kept) + [(0, -size % _CHUNK)]
     chunks = jnp.pad(x.reshape(*kept, size), padding).reshape(*kept, -(-size // _CHUNK), _CHUNK)
-    zero = np.zeros((), x.dtype)
-    first, second = lax.reduce(
-        (chunks, chunks), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), [len(kept) + 1]
-    )
+    first, second = _sum_pair(chunks, chunks, [len(kept) + 1])
     return jnp.sum(first / 2 + second / 2, -1)
+
+
+def _both_sums(x: jax.Array, axes: tuple[int, ...]) -> Sequence[jax.Array]:
+    """The sums of the plain and of the shrunk squares."""
+    if on_one_device():
+        # XLA would gather the shards of such a reduction, so it serves one device only.
+        return _sum_pair(_square(_widen(x)), _shrunk_squares(x), axes)
+    return _sum_squares(x, axes), jnp.sum(_shrunk_squares(x), axes)
 
 
 def _euclidean(batch: _Batch) -> jax.Array:
     """The 2-norm. Squares overflow long before a norm does, so there is a second, scaled sum."""
     growth = np.zeros(batch.shards.width, batch.dtype)
     for arrays, _, rows in batch.parts:
-        growth[rows] = _growth(jnp.float32 if jnp.finfo(arrays[0].dtype).bits <= 32 else "float64")
+        growth[rows] = _growth(arrays[0].dtype)
 
-    def shrunk(sum_over: Reduce) -> jax.Array:
-        return batch.reduce(functools.partial(_shrunk_norm, sum_over=sum_over))
-
-    plain = batch.reduce(_sum_squares)
     if on_one_cpu():
-        # A second read of the gradient is dear here, and a branch is free.
-        plain = batch.shards.sum(plain)
-        scaled = lax.cond(
+        # A second sum is dear here, and a branch is free.
+        plain = batch.shards.sum(batch.reduce(_sum_squares))
+        shrunk = lax.cond(
             jnp.isfinite(plain).all(),
             lambda: plain,
-            lambda: batch.shards.sum(shrunk(_sum_in_place)),
+            lambda: batch.shards.sum(
+                batch.reduce(lambda x, axes: _sum_in_place(_shrunk_squares(x), axes))
+            ),
         )
     else:
         # A branch would stall an accelerator and need collectives of its own.
-        plain, scaled = batch.shards.sum(jnp.stack([plain, shrunk(jnp.sum)]))
-    return jnp.where(jnp.isfinite(plain), jnp.sqrt(plain), jnp.sqrt(scaled) * growth)
+        plain, shrunk = batch.shards.sum(jnp.stack(batch.reduce(_both_sums)))
+    return jnp.where(jnp.isfinite(plain), jnp.sqrt(plain), jnp.sqrt(shrunk) * growth)
 
 
 def _scaled_by_extreme(batch: _Batch, ord: float) -> jax.Array:

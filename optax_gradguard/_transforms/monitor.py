@@ -79,7 +79,8 @@ class Monitor:
         width = state.leaf_norms.shape[-1]
         rows = rows_at_update(updates, params, self.stacked, state.manifest, width)
         with jax.named_scope("gradguard_measure"):
-            norms = row_norms(rows, self.ord, self.axis_name).astype(state.leaf_norms.dtype)
+            norms = row_norms(rows, self.ord, self.axis_name, state.steps_seen)
+            norms = norms.astype(state.leaf_norms.dtype)
         with jax.named_scope("gradguard_judge"):
             below, above = jnp.asarray(state.ledger.baselines)
             lower, below = self.lower.step(rows, norms, state.steps_seen, below)

@@ -24,9 +24,10 @@ def reference(x, ord):
         return x.max() * np.linalg.norm(x / x.max(), 2 if ord == "fro" else ord)
 
 
-@pytest.fixture(params=["one_cpu", "elsewhere"])
+@pytest.fixture(params=["one_cpu", "one_accelerator", "many_devices"])
 def either_path(request, monkeypatch):
     monkeypatch.setattr(norms, "on_one_cpu", lambda: request.param == "one_cpu")
+    monkeypatch.setattr(norms, "on_one_device", lambda: request.param != "many_devices")
     norms._row_norms.clear_cache()
     yield
     norms._row_norms.clear_cache()
