@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,10 @@ def read_checkpoint(path: Path, state: str | None = None, index: Index = None) -
     notes = [] if step_folder == path else [f"This is the latest checkpoint, {step_folder.name}."]
     if others := [other for other in found if other != place]:
         notes.append(f"This is the state at {place}. --state reads {list_paths(others)}.")
-    report = read_report(restored, index=index)
+    try:
+        report = read_report(restored, index=index)
+    except ValueError as error:
+        raise ValueError(re.sub("`index=?`", "--index", str(error))) from None
     if jax.tree.leaves(restored.get("ring")):
         history = read_history(restored, index=index)
     else:
@@ -101,8 +105,8 @@ def _find_states(node: Any, keys: _Keys) -> Iterator[tuple[_Keys, Mapping[str, A
         node = dict(enumerate(node))
     if not isinstance(node, Mapping):
         return
-    # By the manifest and one field more, so that a newer format is found and then refused.
-    if "manifest" in node and ("leaf_norms" in node or "ledger" in node):
+    # By the two fields that every format keeps, so that a newer one is found and then refused.
+    if "manifest" in node and "steps_seen" in node and "measured_at" not in node:
         yield keys, {name: value for name, value in node.items() if name != "inner_state"}
     for key, child in node.items():
         yield from _find_states(child, (*keys, key))
@@ -145,7 +149,20 @@ def _orbax_path(folder: Path) -> Any:
 
 
 def _unreadable(folder: Path, error: Exception) -> ValueError:
+    _hide_abandoned_reads()
+    reason = re.split(r" \[(?:tensorstore_spec|source locations)", str(error))[0]
     return ValueError(
-        printable(f"Orbax cannot read {folder} ({str(error)[:300]}). ")
+        printable(f"Orbax cannot read {folder} ({reason[:400]}). ")
         + "If it was copied, copy all of it; otherwise try an earlier step."
     )
+
+
+def _hide_abandoned_reads() -> None:
+    """After one read fails, Orbax closes its loop, and each other read would print a traceback."""
+    hook = sys.unraisablehook
+
+    def others_only(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            hook(unraisable)
+
+    sys.unraisablehook = others_only

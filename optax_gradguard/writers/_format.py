@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,8 @@ def parse_line(line: str) -> dict[str, Any]:
         # After a power cut, a file may end in zeros.
         if not line.strip("\0") or (line.startswith("{") and _depths(line)[1] > 0):
             raise CutOffError("stops half way, and a log has one whole object a line") from None
-        raise ValueError(f"is not JSON ({error.msg}: column {error.colno})") from None
+        reason = f"{error.msg}: column {error.colno}"
+        raise ValueError(f"is not JSON ({reason}), and a log has one object a line") from None
     except ValueError:
         raise ValueError("holds a number with too many digits") from None
     if not isinstance(record, dict):
@@ -64,14 +66,21 @@ def check_header(record: dict[str, Any]) -> None:
     """Raises unless a record is the header of a log that this release understands."""
     if record.get("format") != FORMAT_NAME:
         raise ValueError(f'is not the header that a log starts with ("format": "{FORMAT_NAME}")')
-    version = record.get("version")
-    if type(version) is not int or version < 1:
-        raise ValueError("has no whole number as its `version`")
+    version = whole_number(record.get("version"))
+    if version is None or version < 1:
+        found = reprlib.repr(record.get("version"))
+        raise ValueError(f"needs `version` to be a whole number from 1, not {found}")
     if version > FORMAT_VERSION:
         raise NewerFormatError(
             f"has format version {version}, and this optax_gradguard reads up to version "
             f"{FORMAT_VERSION}. Upgrade optax_gradguard"
         )
+
+
+def whole_number(value: Any) -> int | None:
+    """A JSON number as an int, or None if it is not whole. Some tools write 3 as 3.0."""
+    is_whole = type(value) is int or (type(value) is float and value.is_integer())
+    return int(value) if is_whole and abs(value) < 2**63 else None
 
 
 def _depths(line: str) -> tuple[int, int]:

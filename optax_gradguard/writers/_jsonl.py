@@ -71,7 +71,8 @@ class JsonlWriter(Writer):
                 is_after_gap = entry.has_norms and entry.step != self._last_step + 1
                 totals = Totals.of(report) if report and is_after_gap else None
                 file.write(_record(history, entry, totals, number))
-                self._last_step = entry.step
+                if entry.has_norms:
+                    self._last_step = entry.step
             file.flush()
         except BaseException:
             # The file may now end in half a line, which opening it again takes off.
@@ -110,14 +111,14 @@ def _record(history: History, entry: Entry, totals: Totals | None, number: str) 
     if entry.scalars:
         scalars = entry.scalars.items()
         fields["scalars"] = _dumps({k: x if math.isfinite(x) else _dumps(x) for k, x in scalars})
+    if (entry.has_norms or entry.statistics) and history.verdicts[row].any():
+        for kind, code in VERDICTS.items():
+            if columns := np.flatnonzero(history.verdicts[row] == code).tolist():
+                fields[kind] = _dumps(columns)
     if entry.has_norms:
         fields["global_norm"] = _numbers(history.global_norm[[row]], number, nonfinite.any())
         if history.skipped[row]:
             fields["skipped"] = "true"
-        if history.verdicts[row].any():
-            for kind, code in VERDICTS.items():
-                if columns := np.flatnonzero(history.verdicts[row] == code).tolist():
-                    fields[kind] = _dumps(columns)
         fields["norms"] = f"[{_numbers(history.norms[row], number, nonfinite)}]"
         if history.bounds is not None:
             bounds = history.bounds[row]

@@ -8,14 +8,10 @@ import numpy as np
 
 from optax_gradguard._core.extras import import_extra
 from optax_gradguard._core.patterns import list_paths, printable
+from optax_gradguard.writers._counting import nonfinite_losses
+from optax_gradguard.writers._findings import when
 from optax_gradguard.writers._run import VERDICTS, Run
-from optax_gradguard.writers._summary import (
-    LEAF_HEADINGS,
-    Summary,
-    leaf_cells,
-    nonfinite_losses,
-    summarize,
-)
+from optax_gradguard.writers._summary import LEAF_HEADINGS, Summary, leaf_cells, summarize
 from optax_gradguard.writers._thinning import thin_grid, thin_line, thin_marks
 
 
@@ -41,6 +37,7 @@ def render_page(run: Run, title: str) -> str:
     return environment.get_template("page.html").render(
         title=printable(title),
         summary=summary,
+        findings=[(when(finding, run.history), finding) for finding in summary.findings],
         headings=LEAF_HEADINGS,
         rows=[(leaf.column, leaf_cells(leaf, run.history)) for leaf in summary.leaves],
         has_plots=bool(len(run.history) and run.history.paths),
@@ -55,23 +52,25 @@ def _plot_data(run: Run, summary: Summary) -> dict[str, Any]:
     marks |= {"skipped": history.skipped, "loss": nonfinite_losses(run)}
     events = {kind: thin_marks(marked) for kind, marked in marks.items()}
 
-    def curve(values: np.ndarray, rows: np.ndarray) -> dict[str, str]:
+    def curve(values: np.ndarray | None, marked: Any = ()) -> dict[str, str] | None:
+        if values is None:
+            return None
+        rows = np.union1d(thin_line(values), marked).astype(int)
+        rows = rows[np.isfinite(values[rows])]
         return {"x": _packed(history.steps[rows], "<f8"), "y": _packed(values[rows], "<f8")}
 
-    losses, norms = history.losses, history.global_norm
-    exploded = events["exploding"][np.isfinite(norms[events["exploding"]])]
-    has_losses = losses is not None and np.isfinite(losses).any()
     return {
         "paths": [list_paths([path]) for path in history.paths],
         "medians": _log10([leaf.median for leaf in sorted(summary.leaves)]),
-        "loss": curve(losses, thin_line(losses)) if losses is not None and has_losses else None,
-        "globalNorm": curve(norms, np.union1d(thin_line(norms), exploded)),
+        "loss": curve(history.losses),
+        "globalNorm": curve(history.global_norm, events["exploding"]),
         "events": {kind: history.steps[rows].tolist() for kind, rows in events.items()},
         "verdictBits": {kind: 1 << code for kind, code in VERDICTS.items()},
         "firstSteps": grid.first_steps.tolist(),
         "lastSteps": grid.last_steps.tolist(),
         "norms": _log10(grid.norms),
         "bounds": None if grid.bounds is None else _log10(grid.bounds),
+        "percents": None if grid.fractions is None else _percents(grid.fractions),
         "verdicts": _packed(grid.verdicts, "u1"),
     }
 
@@ -80,6 +79,11 @@ def _log10(values: Any) -> str:
     """Packs logarithms, which hold any float64 norm in four bytes."""
     with np.errstate(all="ignore"):
         return _packed(np.log10(values), "<f4")
+
+
+def _percents(fractions: np.ndarray) -> str:
+    """Packs whole percents, rounded down, with 255 for a gap."""
+    return _packed(np.nan_to_num(np.clip(fractions, 0, 1) * 100 + 1e-4, nan=255), "u1")
 
 
 def _packed(values: np.ndarray, dtype: str) -> str:

@@ -1,7 +1,7 @@
 """All that a log or a checkpoint tells about a run."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,29 @@ class Totals(NamedTuple):
     def of(cls, report: Report) -> "Totals":
         counts = {kind: {path: n[kind] for path, n in report.counts.items()} for kind in VERDICTS}
         return cls(report.step, report.total_skips, counts, report.first_nonfinite)
+
+    def without(self, earlier: Mapping[str, "Totals"]) -> "Totals":
+        """For some paths, takes off what had been counted at an earlier time."""
+        counts = {kind: dict(by_path) for kind, by_path in self.counts.items()}
+        first = dict(self.first_nonfinite)
+        for path, then in earlier.items():
+            for kind, by_path in counts.items():
+                by_path[path] = max(by_path.get(path, 0) - then.counts[kind].get(path, 0), 0)
+            if path in then.first_nonfinite:
+                first.pop(path, None)
+        return self._replace(counts=counts, first_nonfinite=first)
+
+    def with_others(self, earlier: "Totals | None", paths: Container[str]) -> "Totals":
+        """Adds what earlier totals say about leaves other than `paths`."""
+        if earlier is None:
+            return self
+
+        def join(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, int]:
+            return {path: n for path, n in old.items() if path not in paths} | dict(new)
+
+        counts = {kind: join(earlier.counts[kind], self.counts[kind]) for kind in VERDICTS}
+        first = join(earlier.first_nonfinite, self.first_nonfinite)
+        return self._replace(counts=counts, first_nonfinite=first)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ import rich.console
 from rich.text import Text
 
 from optax_gradguard._core.patterns import printable
+from optax_gradguard.writers._findings import when
 from optax_gradguard.writers._run import Run
 from optax_gradguard.writers._summary import LEAF_HEADINGS, leaf_cells, summarize
 
@@ -32,8 +33,8 @@ def print_summary(run: Run, title: str) -> None:
         line(f"Note: {note}")
     line()
     for finding in summary.findings:
-        when = "" if finding.step is None else f"step {finding.step:,}: "
-        line(when + finding.title, _COLOURS[finding.kind])
+        start = when(finding, run.history)
+        line(f"{start}: {finding.title}" if start else finding.title, _COLOURS[finding.kind])
         line(f"  {finding.detail}")
     if run.latest is not None and run.latest.flagged:
         line(f"\nThe last update, {run.latest}")

@@ -26,6 +26,8 @@ class Grid(NamedTuple):
     """The upper bound at the step of that norm."""
     verdicts: np.ndarray
     """Bit `v` is set if any step had verdict `v`."""
+    fractions: np.ndarray | None
+    """The largest vanishing fraction."""
 
 
 def _buckets(length: int, count: int) -> list[slice]:
@@ -39,7 +41,7 @@ def thin_grid(history: History) -> Grid:
     buckets = _buckets(len(history), max(min(MOST_COLUMNS, MOST_CELLS // max(width, 1)), 16))
     shape, columns = (width, len(buckets)), np.arange(width)
     norms, bounds = np.full(shape, np.nan), np.full(shape, np.nan)
-    verdicts = np.zeros(shape, np.uint8)
+    verdicts, fractions = np.zeros(shape, np.uint8), np.full(shape, np.nan)
     for i, bucket in enumerate(buckets):
         block = history.norms[bucket]
         block = np.where(np.isfinite(block), block, -np.inf)
@@ -47,6 +49,8 @@ def thin_grid(history: History) -> Grid:
         norms[:, i] = block[rows, columns]
         if history.bounds is not None:
             bounds[:, i] = history.bounds[bucket][rows, columns]
+        if history.vanishing_frac is not None:
+            fractions[:, i] = np.fmax.reduce(history.vanishing_frac[bucket])
         for code in VERDICTS.values():
             verdicts[(history.verdicts[bucket] == code).any(axis=0), i] |= 1 << code
     return Grid(
@@ -55,6 +59,7 @@ def thin_grid(history: History) -> Grid:
         norms=np.where(np.isfinite(norms), norms, np.nan),
         bounds=bounds if np.isfinite(bounds).any() else None,
         verdicts=verdicts,
+        fractions=fractions if np.isfinite(fractions).any() else None,
     )
 
 
@@ -78,7 +83,9 @@ def thin_line(values: np.ndarray) -> np.ndarray:
             scores[bucket] = deviations / np.median(deviations)
     spikes = np.flatnonzero(scores > _SPIKE_DEVIATIONS)
     spikes = spikes[np.argsort(-scores[spikes], kind="stable")[:MOST_SPIKES]]
-    return rows[np.union1d(kept, spikes)]
+    # Without its neighbours, a spike of one step would be drawn as a slow climb.
+    beside = np.clip(spikes[:LINE_BUCKETS, None] + [-1, 1], 0, len(rows) - 1)
+    return rows[np.unique(np.concatenate([kept, spikes, beside.ravel()]))]
 
 
 def thin_marks(marks: np.ndarray) -> np.ndarray:

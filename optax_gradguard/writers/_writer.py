@@ -3,11 +3,13 @@
 import abc
 import collections
 import dataclasses
+import math
 import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -24,7 +26,7 @@ class Entry(NamedTuple):
     step: int
     row: int
     has_norms: bool
-    """Whether the norms and verdicts are new, or the entry only adds to a step written before."""
+    """Whether the norms are new. If not, the entry only adds to what the step has."""
     statistics: Mapping[str, np.ndarray]
     scalars: Mapping[str, float]
 
@@ -33,7 +35,7 @@ class Entry(NamedTuple):
 class _Written:
     """Hashes of what has been written for one step."""
 
-    measurement: int
+    measurement: int | None
     extras: dict[tuple[str, str], int] = dataclasses.field(default_factory=dict)
 
     def keep_new(self, group: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,6 +51,7 @@ class Writer(abc.ABC):
 
     def __init__(self) -> None:
         self._written: collections.OrderedDict[int, _Written] = collections.OrderedDict()
+        self._newest_step = -math.inf
         self._closed = False
 
     def write(self, report_or_history: Report | History, /, **scalars: Any) -> None:
@@ -121,25 +124,40 @@ class Writer(abc.ABC):
         written, layout = self._written, hash(history.paths)
         tables = {name: x for name in STATISTICS if (x := getattr(history, name)) is not None}
         for row, step in enumerate(history.steps.tolist()):
-            measured = (history.norms[row], history.global_norm[row])
-            measurement = hash((layout, *map(_hash, measured)))
-            is_new = step not in written or written[step].measurement != measurement
-            if is_new:
-                # The run went back: whatever follows is new too, even if it looks the same.
-                while written and next(reversed(written)) >= step:
-                    written.popitem()
-                written[step] = _Written(measurement)
+            statistics = {k: x[row] for k, x in tables.items() if not np.isnan(x[row]).all()}
+            is_new = False
+            if statistics and not _has_norms(history, row):
+                written.setdefault(step, _Written(None))
+            else:
+                measured = (history.norms[row], history.global_norm[row])
+                measurement = hash((layout, *map(_hash, measured)))
+                if is_new := step not in written or written[step].measurement != measurement:
+                    self._forget_from(step)
+                    written[step] = _Written(measurement)
             age = len(history) - row
             # In a History, NaN stands for a value that was not recorded.
             scalars = {k: float(x[row]) for k, x in history.scalars.items() if x[row] == x[row]}
             scalars |= {name: x[-age] for name, x in series.items() if age <= len(x)}
-            statistics = {k: x[row] for k, x in tables.items() if not np.isnan(x[row]).all()}
             scalars = written[step].keep_new("scalars", scalars)
             statistics = written[step].keep_new("statistics", statistics)
             if is_new or scalars or statistics:
                 yield Entry(step, row, is_new, statistics, scalars)
         while len(written) > max(_REMEMBERED_STEPS, len(history)):
             written.popitem(last=False)
+
+    def _forget_from(self, step: int) -> None:
+        """Where the run went back, whatever follows is new too, even if it looks the same."""
+        if step <= self._newest_step:
+            for later in [known for known in self._written if known >= step]:
+                del self._written[later]
+        self._newest_step = step
+
+
+def _has_norms(history: History, row: int) -> bool:
+    """False for the statistics of an optimizer state, which must not displace a step's norms."""
+    if history.bounds is not None or history.skipped[row]:
+        return True
+    return not (np.isnan(history.global_norm[row]) and np.isnan(history.norms[row]).all())
 
 
 def _hash(values: Any) -> int:

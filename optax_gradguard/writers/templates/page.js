@@ -14,6 +14,7 @@ const width = firstSteps.length;
 const norms = unpack(data.norms, Float32Array);
 const bounds = data.bounds && unpack(data.bounds, Float32Array);
 const verdicts = unpack(data.verdicts, Uint8Array);
+const percents = data.percents && Float32Array.from(unpack(data.percents, Uint8Array), (x) => (x > 100 ? NaN : x));
 const medians = unpack(data.medians, Float32Array);
 const rowOf = (grid, leaf) => Array.from(grid.subarray(leaf * width, (leaf + 1) * width));
 const kindsAt = (cell) => KINDS.filter((kind) => verdicts[cell] & data.verdictBits[kind]);
@@ -21,7 +22,7 @@ const kindsAt = (cell) => KINDS.filter((kind) => verdicts[cell] & data.verdictBi
 const KINDS = ["nonfinite", "exploding", "vanishing"];
 const NAMES = { nonfinite: "NaN/Inf", exploding: "exploding", vanishing: "vanishing", skipped: "skipped" };
 const MOST_MARKERS = 1500;
-const LONGEST_LABEL = 34;
+const LONGEST_LABEL = 2 * Math.min(Math.max(Math.floor(innerWidth / 44), 8), 21);
 
 const centres = firstSteps.map((first, i) => (first + lastSteps[i]) / 2);
 const edges = [
@@ -41,11 +42,24 @@ function figure(value) {
 
 // Plotly reads some HTML in its labels.
 const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const shorten = (path) => (path.length > LONGEST_LABEL ? `…${path.slice(1 - LONGEST_LABEL)}` : path);
+
+// Paths as they are if they fit. Otherwise dotted, without the start that all share, and cut in the middle.
+function shortLabels() {
+  if (paths.every((path) => path.length <= LONGEST_LABEL)) return paths;
+  const parts = paths.map((path) => path.split(/[.[\]'"]+/).filter(Boolean));
+  let shared = 0;
+  while (parts.every((words) => words.length > shared + 1 && words[shared] === parts[0][shared])) shared++;
+  // A layer's number keeps the word before it.
+  if (shared && /^\d/.test(parts[0][shared])) shared--;
+  const half = LONGEST_LABEL / 2;
+  const cut = (text) => (text.length > LONGEST_LABEL ? `${text.slice(0, half - 1)}…${text.slice(-half)}` : text);
+  return parts.map((words) => cut(words.slice(shared).join(".")));
+}
+const labels = shortLabels();
 
 /* What the plots share */
 
-const longest = paths.reduce((most, path) => Math.max(most, shorten(path).length), 0);
+const longest = labels.reduce((most, label) => Math.max(most, label.length), 0);
 const leftMargin = Math.min(Math.max(longest * 6.7 + 14, 90), innerWidth / 3);
 const plots = ["timeline", "heatmap", "leaf"].map(byId);
 let stepRange = wholeRun;
@@ -63,7 +77,7 @@ function draw(plot, traces, layout) {
     margin: { l: leftMargin, r: 70, t: 10, b: 28, autoexpand: false },
     showlegend: false,
   };
-  const config = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false };
+  const config = { displayModeBar: false, responsive: true, doubleClick: false, doubleClickDelay: 500, showTips: false };
   return Plotly.react(plot, traces, { ...shared, ...layout, xaxis }, config);
 }
 
@@ -95,14 +109,16 @@ function scaleFor(values) {
   const least = values.reduce((a, b) => (b === null ? a : Math.min(a, b)), Infinity);
   const most = values.reduce((a, b) => Math.max(a, b), -Infinity);
   if (!(least > 0 && most > 30 * least)) return { type: "linear", nticks: 5 };
-  return { type: "log", dtick: Math.ceil(Math.log10(most / least) / 5) };
+  return { type: "log", tickformat: "~g", dtick: Math.ceil(Math.log10(most / least) / 5) };
 }
 
 /* Loss, global norm and events */
 
 function drawTimeline() {
-  const curves = [["loss", data.loss], ["global norm", data.globalNorm]].filter(([, curve]) => curve);
+  const curves = [["loss", data.loss], ["global norm", data.globalNorm]].filter(([, curve]) => curve?.x);
   const lanes = Object.keys(NAMES).filter((kind) => data.events[kind].length);
+  byId("timeline").parentNode.hidden = !curves.length && !lanes.length;
+  if (!curves.length) curves.push(["global norm", data.globalNorm]);
   const laneHeight = lanes.length * 16;
   const inner = curves.length * 135 + laneHeight;
   const layout = { height: inner + 38, annotations: [], hovermode: "closest" };
@@ -152,7 +168,7 @@ function leafTicks() {
   const stride = Math.ceil(((last - first + 1) * 13) / heatmapHeight) || 1;
   const tickvals = [];
   for (let leaf = first; leaf <= last; leaf += stride) tickvals.push(leaf);
-  return { tickvals, ticktext: tickvals.map((leaf) => `${asText(shorten(paths[leaf]))} `) };
+  return { tickvals, ticktext: tickvals.map((leaf) => `${asText(labels[leaf])} `) };
 }
 
 function colourRange(rows) {
@@ -181,16 +197,30 @@ function verdictTraces(y) {
   return traces;
 }
 
-function drawHeatmap() {
-  const isRelative = byId("scale").value === "relative";
+// The values to colour by, their range, and the labels of the colour bar.
+function normColours(isRelative) {
   const usual = (leaf) => (isRelative && Number.isFinite(medians[leaf]) ? medians[leaf] : 0);
-  const logs = paths.map((_, leaf) => rowOf(norms, leaf).map((log) => log - usual(leaf)));
-  const [zmin, zmax] = colourRange(logs);
-  const z = logs.map((row) => row.map((log) => (Number.isNaN(log) ? null : Math.max(log, zmin))));
-  const tickvals = [];
+  const values = paths.map((_, leaf) => rowOf(norms, leaf).map((log) => log - usual(leaf)));
+  const [zmin, zmax] = colourRange(values);
+  const ticks = new Set();
   const stride = Math.ceil((zmax - zmin) / 5);
-  for (let log = Math.ceil(zmin); log <= zmax; log += stride) tickvals.push(log);
-  const ticktext = tickvals.map((log) => figure(10 ** log) + (isRelative ? "×" : ""));
+  for (let log = Math.ceil(zmin); log <= zmax; log += stride) {
+    ticks.add(log);
+    if (zmax - zmin < 2.5) ticks.add(log - 1 + Math.log10(3)).add(log + Math.log10(3));
+  }
+  const tickvals = [...ticks];
+  return { values, zmin, zmax, tickvals, ticktext: tickvals.map((log) => figure(10 ** log) + (isRelative ? "×" : "")) };
+}
+
+function percentColours() {
+  const values = paths.map((_, leaf) => rowOf(percents, leaf));
+  return { values, zmin: 0, zmax: 100, tickvals: [0, 50, 100], ticktext: ["0%", "50%", "100%"] };
+}
+
+function drawHeatmap() {
+  const scale = byId("scale").value;
+  const { values, zmin, zmax, tickvals, ticktext } = scale === "percent" ? percentColours() : normColours(scale === "relative");
+  const z = values.map((row) => row.map((value) => (Number.isNaN(value) ? null : Math.max(value, zmin))));
   const length = { len: Math.min(heatmapHeight, 260), lenmode: "pixels", y: 1, yanchor: "top", ypad: 0 };
   const colorbar = { tickvals, ticktext, thickness: 10, outlinewidth: 0, x: 1, ...length };
   const colorscale = [[0, "#f3f7fc"], [0.35, "#b7d0ec"], [0.7, "#4f86c6"], [1, "#0d2554"]];
@@ -208,7 +238,8 @@ function showCell({ points: [point], event }) {
   const isOneStep = firstSteps[i] === lastSteps[i];
   const lines = [paths[leaf], isOneStep ? `step ${count(firstSteps[i])}` : `steps ${count(firstSteps[i])} to ${count(lastSteps[i])}`];
   if (!Number.isNaN(norms[cell])) lines.push(`${isOneStep ? "norm" : "largest norm"} ${figure(10 ** norms[cell])}`);
-  else if (!verdicts[cell]) lines.push("not recorded");
+  else if (!verdicts[cell]) lines.push("no norm recorded");
+  if (percents?.[cell] >= 0) lines.push(`${percents[cell]}% of elements vanishing`);
   if (bounds && Number.isFinite(bounds[cell])) lines.push(`bound ${figure(10 ** bounds[cell])}`);
   const tooltip = byId("tooltip");
   tooltip.textContent = [...lines, ...kindsAt(cell).map((kind) => NAMES[kind])].join("\n");
@@ -225,6 +256,10 @@ const rows = [...body.rows];
 function drawLeaf(leaf) {
   for (const row of rows) row.ariaCurrent = Number(row.dataset.leaf) === leaf ? "true" : null;
   byId("leaf-name").textContent = paths[leaf];
+  if (percents && rowOf(norms, leaf).every(Number.isNaN)) {
+    const layout = { height: 170, yaxis: axis({ range: [-5, 105], ticksuffix: "%" }), annotations: [title("vanishing", 0.5)] };
+    return draw(byId("leaf"), [line(centres, rowOf(percents, leaf), "percent vanishing")], layout);
+  }
   const values = (grid) => rowOf(grid, leaf).map((log) => (log < Infinity ? 10 ** log : null));
   const [y, upper] = [values(norms), bounds ? values(bounds) : []];
   const traces = [line(centres, y, isThinned ? "largest norm nearby" : "norm")];
@@ -257,7 +292,7 @@ function sortBy(heading) {
   const key = (row) => {
     if (column === 0) return Number(row.dataset.leaf);
     const text = row.cells[column].textContent;
-    return text === "NaN" || text === "Inf" ? Number.MAX_VALUE : Number(text.replaceAll(",", ""));
+    return text === "NaN" || text === "Inf" ? Number.MAX_VALUE : Number(text.replace(/,|by /g, ""));
   };
   const known = rows.filter((row) => !Number.isNaN(key(row)));
   known.sort((a, b) => (isAscending ? key(a) - key(b) : key(b) - key(a)));
@@ -273,7 +308,15 @@ function zoomOut() {
   return Promise.all([drawTimeline(), drawHeatmap(), drawLeaf(Number(current.dataset.leaf))]);
 }
 
+function zoomTo(step, leaf) {
+  const span = Math.min(Math.max((edges.at(-1) - edges[0]) / 20, 20), wholeRun[1] - wholeRun[0]);
+  const from = Math.max(Math.min(step - span / 2, wholeRun[1] - span), wholeRun[0]);
+  zoom([from, from + span]);
+  if (leaf) drawLeaf(Number(leaf));
+}
+
 async function start() {
+  if (percents && norms.every(Number.isNaN)) byId("scale").value = "percent";
   await zoomOut();
   const heatmap = byId("heatmap");
   for (const plot of plots) {
@@ -289,15 +332,14 @@ async function start() {
   heatmap.on("plotly_hover", showCell);
   heatmap.on("plotly_unhover", () => (byId("tooltip").hidden = true));
   heatmap.on("plotly_click", ({ points: [point] }) => drawLeaf(point.pointIndex[0]));
-  byId("heatmap-hint").textContent = isThinned ? "A cell shows the largest norm of its steps." : "";
+  byId("heatmap-hint").textContent = isThinned ? "A cell shows the largest value of its steps." : "";
   byId("scale").onchange = drawHeatmap;
   byId("search").oninput = search;
 
   for (const button of document.querySelectorAll("button[data-step]")) {
     const step = Number(button.dataset.step);
-    const reach = Math.max((edges.at(-1) - edges[0]) / 40, 10);
     button.disabled = step < edges[0];
-    button.onclick = () => zoom([step - reach, step + reach]);
+    button.onclick = () => zoomTo(step, button.dataset.leaf);
   }
   for (const heading of byId("leaves").tHead.rows[0].cells) heading.onclick = () => sortBy(heading);
   for (const row of rows) {
