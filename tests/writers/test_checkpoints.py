@@ -1,0 +1,153 @@
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_gradguard as gg
+from optax_gradguard.writers._checkpoint import read_checkpoint
+from tests.support import finish, start_python
+from tests.writers.runs import assert_same_history, ring, states
+
+ocp = pytest.importorskip("orbax.checkpoint")
+
+SAVE_FROM_A_MESH = """
+import sys, jax, jax.numpy as jnp, optax, optax_gradguard as gg, orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+
+mesh = Mesh(jax.devices(), ["data"])
+grads = {"w": jax.device_put(jnp.full(16, 5.0), NamedSharding(mesh, P("data")))}
+tx = gg.guard_anomalous_norms(optax.adam(0.1), max_norm=1.0, history=2)
+_, state = jax.jit(lambda grads: tx.update(grads, tx.init(grads)))(grads)
+assert len(state.leaf_norms.devices()) == 4
+with ocp.StandardCheckpointer() as checkpointer:
+    checkpointer.save(sys.argv[1], {"params": grads, "opt_state": state})
+"""
+
+
+def save(folder, tree, **options):
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)) as checkpointer:
+        checkpointer.save(folder, tree)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """A manager's root, whose steps sort differently as text and as numbers."""
+    folder = tmp_path_factory.mktemp("checkpoints")
+    with ocp.CheckpointManager(folder) as manager:
+        for name, step in [(9, 3), (10, 8)]:
+            items = {
+                "params": ocp.args.StandardSave({"w": jnp.ones(2)}),
+                "train": ocp.args.StandardSave({"opt_state": (optax.EmptyState(), states()[step])}),
+                "config": ocp.args.JsonSave({"rate": 0.1}),
+            }
+            manager.save(name, args=ocp.args.Composite(**items))
+    return folder
+
+
+@pytest.mark.parametrize(("part", "step"), [(".", 8), ("9", 3), ("9/train", 3)])
+def test_a_root_a_step_and_an_item_give_the_saved_ring(root, part, step):
+    run = read_checkpoint(root / part)
+    assert_same_history(run.history, ring(step))
+    assert run.latest == gg.read_report(states()[step])
+
+
+def test_show_tells_of_faults_from_before_the_ring(cli, root):
+    output = cli("show", root)
+    assert "steps 5 to 8, 2 leaves\nNote: This is the latest checkpoint, 10." in output
+    assert "before step 5: Exploding gradient" in output
+    assert "step 4: NaN or Inf gradient\n  In ['a']." in output
+    assert output.index("before step 5: Exploding") < output.index("step 6: Vanishing")
+
+
+def test_the_page_is_written_outside_the_checkpoints(cli, root, tmp_path, monkeypatch):
+    pytest.importorskip("plotly")
+    monkeypatch.chdir(tmp_path)
+    before = sorted(root.rglob("*"))
+    cli("report", root / "9")
+    assert "had norm 30 against a bound of 10" in (tmp_path / "9.html").read_text("utf-8")
+    assert sorted(root.rglob("*")) == before
+
+
+def test_an_unfinished_step_is_passed_over(cli, root, tmp_path):
+    shutil.copytree(root / "9", tmp_path / "step_9")
+    shutil.copytree(root / "10", tmp_path / "step_10.orbax-checkpoint-tmp")
+    assert "latest checkpoint, step_9." in cli("show", tmp_path)
+
+
+def test_a_checkpoint_from_a_mesh_needs_none_of_its_devices(cli, tmp_path):
+    finish(start_python("-c", SAVE_FROM_A_MESH, tmp_path / "mesh", cpu_devices=4))
+    assert "['w'] had norm 20 against a bound of 1" in cli("show", tmp_path / "mesh")
+
+
+def test_only_our_arrays_are_read(cli, tmp_path):
+    folder = save(tmp_path / "c", {"params": jnp.ones(3), "opt": states()[2]}, use_ocdbt=False)
+    chunks = [folder / "params/0", *folder.glob("opt.inner_state*/0")]
+    assert sum(chunk.is_file() for chunk in chunks) == 3
+    for chunk in chunks:
+        chunk.write_bytes(b"unreadable")
+    assert "['a'] had norm 30" in cli("show", folder)
+
+
+def test_a_state_without_a_ring_gives_its_last_step_and_counts(cli, tmp_path):
+    output = cli("show", save(tmp_path / "c", states(history=0)[5], use_zarr3=True))
+    assert "step 5, 2 leaves" in output
+    assert "set history=K" in output
+    assert "step 4: NaN or Inf gradient" in output
+    assert "its last 2 steps were all skipped" in output
+
+
+def test_a_fresh_state_is_no_error(cli, tmp_path):
+    assert "Nothing was measured" in cli("show", save(tmp_path / "c", states()[0]))
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_state_of_an_nnx_optimizer(cli, tmp_path):
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Dict(w=nnx.Param(jnp.array([3.0, 4.0])))
+    tx = gg.guard_anomalous_norms(optax.sgd(0.1), max_norm=1.0, history=2)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    nnx.jit(lambda o, m: o.update(m, nnx.state(m)))(optimizer, model)
+    assert "['w'] had norm 5" in cli("show", save(tmp_path / "c", nnx.state(optimizer)))
+
+
+def test_one_of_several_states_is_chosen_by_its_place(cli, tmp_path):
+    tracker = gg.track_grad_norms().init({"x": jnp.ones(1)})
+    two = save(tmp_path / "two", {"g": states()[2], "d": [states()[3]]})
+    assert "Choose with --state: d/0, g" in cli("show", two, status=1)
+    assert "steps 1 to 3" in cli("show", two, "--state", "d/0")
+    assert "--state can be d/0, g" in cli("show", two, "--state", "x", status=1)
+    stats = gg.track_grad_stats().init({"x": jnp.ones(1)})
+    one_guard = save(tmp_path / "one", {"guard": states()[2], "tracker": tracker, "stats": stats})
+    assert "state at guard. --state reads tracker." in cli("show", one_guard)
+
+
+def test_a_member_of_a_sweep_is_chosen_by_its_index(cli, tmp_path):
+    sweep = jax.tree.map(lambda *members: np.stack(members), states()[1], states()[2])
+    folder = save(tmp_path / "c", sweep)
+    assert "Choose one with --index" in cli("show", folder, status=1)
+    assert "steps 1 to 2" in cli("show", folder, "--index", 1)
+
+
+def test_a_newer_state_asks_for_an_upgrade(cli, tmp_path):
+    manifest = np.array(states()[1].manifest)
+    manifest[4] = 2
+    folder = save(tmp_path / "c", {"manifest": manifest, "steps_seen": np.ones(1), "new": 1})
+    assert "format version 2" in cli("show", folder, status=1)
+
+
+def test_a_checkpoint_without_our_state_says_so(cli, root):
+    assert "Save the optimizer's state" in cli("show", root / "9/params", status=1)
+
+
+@pytest.mark.parametrize("pattern", ["ocdbt.process_0/d/*", "manifest.ocdbt", "_METADATA"])
+def test_a_damaged_checkpoint_is_named(cli, root, tmp_path, pattern):
+    folder = shutil.copytree(root / "9", tmp_path / "9")
+    for file in (folder / "train").glob(pattern):
+        file.write_bytes(b"")
+    for file in (folder / "train").glob("d/*") if "*" in pattern else []:
+        file.unlink()
+    assert "Orbax cannot read" in cli("show", folder, status=1)

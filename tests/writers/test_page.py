@@ -1,0 +1,181 @@
+"""The report page, in real Chromium."""
+
+import importlib.util
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from optax_gradguard.__main__ import main
+from tests.writers.runs import HOSTILE, history_of, statistics_of, write
+
+FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+]
+PATHS = [".blocks[0].weight", ".blocks[0].bias", HOSTILE, ".head.weight", "<!--<script>&amp;"]
+PLOTS = ["timeline", "heatmap", "leaf"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
+    chromium = next(found, None)
+    if not chromium or not all(map(importlib.util.find_spec, ["playwright", "plotly", "jinja2"])):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("needs Chromium on PATH, playwright and the `plots` extra")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+def visit(browser, log):
+    """Opens a log's page. At the end, it must have asked for nothing and raised nothing."""
+    assert main(["report", str(log)]) == 0
+    address, requests, errors = log.with_suffix(".html").as_uri(), [], []
+    page = browser.new_page(viewport={"width": 1280, "height": 1500}, offline=True)
+    page.set_default_timeout(120_000)
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    # A request that the page's own policy blocks shows up here.
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    page.goto(address)
+    page.wait_for_selector("body[data-ready]")
+    yield page
+    page.close()
+    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [address]
+    assert not errors
+
+
+@pytest.fixture(scope="module")
+def opened(browser, tmp_path_factory):
+    norms = np.tile([1.0, 2, 3, 4, 5], (100, 1))
+    norms[2, 2], norms[59, 3], norms[80:, 1] = 500, np.nan, 0
+    log = tmp_path_factory.mktemp("page") / "&lt;run.jsonl"
+    yield from visit(browser, write(log, history_of(norms, PATHS), loss=np.linspace(3, 1, 100)))
+
+
+@pytest.fixture
+def page(opened):
+    opened.evaluate("zoomOut().then(() => scrollTo(0, 0))")
+    opened.fill("#search", "")
+    return opened
+
+
+@pytest.fixture
+def long_page(browser, log):
+    norms = np.random.default_rng(0).uniform(1, 2, (20_000, 2))
+    norms[[7_776, 7_778], 0], norms[12_344, 1], norms[14_999, 1] = [9, 8], 900, np.inf
+    start = "['params']['transformer']['encoder']"
+    paths = [f"{start}['layers_{i}']['attention']['kernel']" for i in range(2)]
+    yield from visit(browser, write(log, history_of(norms, paths)))
+
+
+@pytest.fixture
+def statistics_page(browser, log):
+    yield from visit(browser, write(log, statistics_of([[0.25, 0.5], [0.29, 1]])))
+
+
+def step_ranges(page):
+    return page.evaluate("ids => ids.map((id) => byId(id).layout.xaxis.range)", PLOTS)
+
+
+def shown_paths(page):
+    return page.locator("#leaves tbody tr:visible td:first-child").all_text_contents()
+
+
+def heatmap_labels(page):
+    return [text.strip() for text in page.locator("#heatmap .ytick text").all_text_contents()]
+
+
+def heatmap_point(page, across, down):
+    box = page.locator("#heatmap .nsewdrag").bounding_box()
+    return box["x"] + across * box["width"], box["y"] + down * box["height"]
+
+
+def test_what_went_wrong_comes_first(page):
+    assert page.locator("section").first.get_attribute("id") == "findings"
+    steps = page.locator("#findings .step").all_text_contents()
+    assert steps == ["step 3", "step 60", "step 60", "step 81"]
+    traces = page.evaluate("Object.fromEntries(byId('timeline').data.map((t) => [t.name, t]))")
+    assert traces["loss"]["y"] == np.linspace(3, 1, 100).tolist()
+    assert traces["global norm"]["y"][0] == pytest.approx(55**0.5)
+    assert [traces[kind]["x"] for kind in ("exploding", "nonfinite", "skipped")] == [
+        [3],
+        [60],
+        [60],
+    ]
+
+
+def test_names_stay_text_everywhere(page):
+    assert page.text_content("h1") == "&lt;run.jsonl"
+    assert f"{HOSTILE} had norm 500" in page.text_content("#findings")
+    assert sorted(shown_paths(page)) == sorted(PATHS)
+    assert heatmap_labels(page) == PATHS
+    page.mouse.move(*heatmap_point(page, 0.03, 0.5))
+    tooltip = page.wait_for_selector("#tooltip").text_content()
+    assert tooltip == f"{HOSTILE}\nstep 3\nnorm 500\nbound 10\nexploding"
+    assert page.locator("b").count() == 0
+
+
+def test_dragging_zooms_every_plot_and_a_double_click_zooms_out(page):
+    whole = step_ranges(page)
+    page.mouse.move(*heatmap_point(page, 0.5, 0.2))
+    page.mouse.down()
+    page.mouse.move(*heatmap_point(page, 0.7, 0.8), steps=3)
+    page.mouse.up()
+    page.locator("#heatmap .ytick text", has_text=PATHS[0]).wait_for(state="detached")
+    np.testing.assert_allclose(step_ranges(page), [[50.5, 70.7]] * 3, atol=1)
+    assert heatmap_labels(page) == PATHS[1:4]
+    # On a busy machine, two clicks may come too far apart to count as a double one.
+    page.evaluate("byId('heatmap')._context.doubleClickDelay = 60000")
+    page.mouse.dblclick(*heatmap_point(page, 0.5, 0.5))
+    page.mouse.dblclick(*heatmap_point(page, 0.5, 0.5))
+    page.locator("#heatmap .ytick text", has_text=PATHS[0]).wait_for()
+    assert step_ranges(page) == whole
+
+
+def test_a_finding_leads_to_its_step_and_leaf(page):
+    page.click("#findings button >> text='step 3'")
+    assert step_ranges(page) == [[0, 20]] * 3
+    assert page.text_content("#leaf-name") == HOSTILE
+
+
+def test_the_table_is_searched_sorted_and_plotted(page):
+    page.fill("#search", "WEIGHT blocks[0]")
+    assert shown_paths(page) == [".blocks[0].weight"]
+    page.fill("#search", "<b>$x")
+    assert shown_paths(page) == [HOSTILE]
+    assert page.text_content("#shown").startswith("1 of 5")
+    page.fill("#search", "")
+    page.click("#leaves th >> text=peak")
+    assert shown_paths(page) == [PATHS[i] for i in (2, 4, 3, 1, 0)]
+    page.click("#leaves td >> text=.head.weight")
+    norms = page.evaluate("byId('leaf').data[0].y")
+    assert norms[58:61] == [pytest.approx(4), None, pytest.approx(4)]
+
+
+def test_colours_can_follow_each_leafs_median(page):
+    page.select_option("#scale", "relative")
+    cells = page.evaluate("byId('heatmap').data[0].z[2]")
+    page.select_option("#scale", "absolute")
+    assert cells[1:3] == pytest.approx([0, np.log10(500 / 3)], abs=1e-5)
+
+
+def test_a_long_run_is_drawn_thinner_with_all_of_its_spikes(long_page):
+    traces = long_page.evaluate("Object.fromEntries(byId('timeline').data.map((t) => [t.name, t]))")
+    curve = dict(zip(traces["global norm"]["x"], traces["global norm"]["y"], strict=True))
+    assert len(curve) < 5000
+    assert [step for step, norm in curve.items() if norm > 5] == [7_777, 7_779, 12_345]
+    assert traces["nonfinite"]["x"] == [15_000]
+    cells = np.array(long_page.evaluate("byId('heatmap').data[0].z"))
+    assert 10 ** cells.max(axis=1) == pytest.approx([9, 900])
+    assert heatmap_labels(long_page) == [f"layers_{i}.attention.kernel" for i in range(2)]
+
+
+def test_a_log_of_statistics_shows_its_vanishing_fractions(statistics_page):
+    assert "Vanishing elements" in statistics_page.text_content("#findings")
+    assert not statistics_page.is_visible("#timeline")
+    assert statistics_page.evaluate("byId('heatmap').data[0].z") == [[25, 29], [50, 100]]
