@@ -53,7 +53,6 @@ def bin_arrays(arrays: Sequence[jax.Array], by_row: Sequence[bool], bins: int) -
 
     An array marked in `by_row` gets a histogram for each index of its first axis.
     """
-    arrays = lax.stop_gradient(arrays)
     survey = functools.partial(_survey, bins=bins)
     surveys = [(jax.vmap(survey) if r else survey)(x) for x, r in zip(arrays, by_row, strict=True)]
     # The barrier gives the counting the very edges that are returned, not a second rounding.
@@ -89,6 +88,9 @@ def _fill(x: jax.Array, survey: Survey) -> Binned:
     size, edges, summary = survey
     low, high, _, _, mean = summary
     if may_flatten(x):
+        counts = _count_in_blocks(x, edges, _scale(low, high))
+    elif jax.default_backend() == "cpu":
+        # A CPU would store every comparison with every edge.
         counts = _count_by_index(x, edges, _scale(low, high))
     else:
         counts = _count_by_comparing(as_real(x), edges, size)
@@ -120,22 +122,23 @@ def _edges(least: jax.Array, greatest: jax.Array, size: jax.Array, bins: int) ->
 
 
 def _count_by_index(x: jax.Array, edges: jax.Array, scale: jax.Array) -> jax.Array:
-    """Works out each element's bin, in blocks whose indices stay in a CPU's cache."""
-    bins = len(edges) - 1
+    """Works out each element's bin."""
+    x, bins = as_real(x), len(edges) - 1
     low = edges[0] * scale
     density = bins / (edges[-1] * scale - low)
+    guess = jnp.clip(((x * scale - low) * density).astype(jnp.int32), 0, bins - 1)
+    # Unsigned indices spare the code that wraps negative ones around.
+    index = guess.astype(jnp.uint32)
+    below, above = (edges.at[i].get(mode="promise_in_bounds") for i in (index, index + 1))
+    # Rounding can put the guess one bin off.
+    index += (x >= above).astype(jnp.uint32) - (x < below).astype(jnp.uint32)
+    index = jnp.where(jnp.isfinite(x), jnp.minimum(index, bins - 1), bins)
+    return jnp.zeros(bins + 1, jnp.int32).at[index].add(1, mode="promise_in_bounds")[:-1]
 
-    def count(block: jax.Array) -> jax.Array:
-        block = as_real(block)
-        guess = jnp.clip(((block * scale - low) * density).astype(jnp.int32), 0, bins - 1)
-        # Unsigned indices spare the code that wraps negative ones around.
-        index = guess.astype(jnp.uint32)
-        below, above = (edges.at[i].get(mode="promise_in_bounds") for i in (index, index + 1))
-        # Rounding can put the guess one bin off.
-        index += (block >= above).astype(jnp.uint32) - (block < below).astype(jnp.uint32)
-        index = jnp.where(jnp.isfinite(block), jnp.minimum(index, bins - 1), bins)
-        return jnp.zeros(bins + 1, jnp.int32).at[index].add(1, mode="promise_in_bounds")[:-1]
 
+def _count_in_blocks(x: jax.Array, edges: jax.Array, scale: jax.Array) -> jax.Array:
+    """Counts by index, in blocks whose indices stay in a CPU's cache."""
+    count = functools.partial(_count_by_index, edges=edges, scale=scale)
     flat = x.ravel()
     whole = x.size - x.size % _BLOCK
     counts = count(flat[whole:])

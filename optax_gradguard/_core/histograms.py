@@ -13,6 +13,7 @@ import numpy as np
 
 from optax_gradguard._core.binning import Binned, bin_arrays
 from optax_gradguard._core.checks import check_count
+from optax_gradguard._core.reductions import with_auto_axes
 
 Array = jax.Array | np.ndarray
 
@@ -67,6 +68,9 @@ class MetricsHistogram:
             bins: The number of bins, as a Python int.
         """
         bins = check_count(bins, "bins", least=1)
+        if isinstance(arr, np.ndarray) and arr.dtype.kind in "iu":
+            # Without x64, JAX would wrap large integers around.
+            arr = arr.astype(np.float64)
         try:
             values = jnp.asarray(arr)
         except (TypeError, ValueError) as error:
@@ -160,7 +164,12 @@ def unpack(binned: Binned) -> MetricsHistogram:
 @functools.partial(jax.jit, static_argnames="bins")
 def histograms_of(arrays: list[jax.Array], bins: int) -> list[MetricsHistogram]:
     """One histogram for each array."""
-    return [unpack(binned) for binned in bin_arrays(arrays, [False] * len(arrays), bins)]
+
+    def count(arrays: list[jax.Array]) -> list[MetricsHistogram]:
+        arrays = jax.lax.stop_gradient(arrays)
+        return [unpack(binned) for binned in bin_arrays(arrays, [False] * len(arrays), bins)]
+
+    return with_auto_axes(count, arrays)(arrays)
 
 
 def _read(name: str, value: Any) -> np.ndarray:

@@ -11,8 +11,14 @@ from jax import lax
 
 from optax_gradguard._core.binning import bin_arrays, no_bins
 from optax_gradguard._core.devices import on_one_device
-from optax_gradguard._core.norms import _Batch
-from optax_gradguard._core.reductions import as_real, mean_terms, safe_mean, sums_and_maxima
+from optax_gradguard._core.reductions import (
+    as_real,
+    in_batches,
+    mean_terms,
+    safe_mean,
+    sums_and_maxima,
+    with_auto_axes,
+)
 
 _MOST_ROWS_SUMMED = 256
 
@@ -63,7 +69,8 @@ class Statistics(NamedTuple):
 
 def no_statistics(width: int, bins: int, dtype: np.dtype) -> Statistics:
     """All zeros. Each field has its own: a shared buffer cannot be donated."""
-    return Statistics(*(jnp.zeros(width, dtype) for _ in range(4)), *no_bins(width, bins, dtype))
+    vectors = [jnp.zeros(width, dtype) for _ in range(4)]
+    return Statistics._make([*vectors, *no_bins(width, bins, dtype)])
 
 
 @functools.partial(jax.jit, static_argnames=("layers", "bins", "dtype"))
@@ -79,12 +86,7 @@ def row_statistics(
     if not any(n != 0 for n in layers):
         return no_statistics(1, bins, dtype)
     measure = functools.partial(_measure, layers=layers, bins=bins, dtype=dtype)
-    shardings: list[Any] = [jax.typeof(x).sharding for x in values]
-    if explicit := [sharding for sharding in shardings if any(sharding.spec)]:
-        # Explicit axes would need a sharding spelled out for every small intermediate result.
-        whole = jax.sharding.NamedSharding(explicit[0].mesh, jax.sharding.PartitionSpec())
-        measure = jax.sharding.auto_axes(measure, out_sharding=whole)
-    return measure(values, threshold)
+    return with_auto_axes(measure, values)(values, threshold)
 
 
 def _measure(
@@ -95,9 +97,7 @@ def _measure(
     bins: int,
     dtype: np.dtype,
 ) -> Statistics:
-    parts = _Batch(lax.stop_gradient(values), layers, dtype, None).parts
-    groups, by_row, rows = zip(*parts, strict=True)
-    arrays = [jnp.stack(group) if len(group) > 1 else group[0] for group in groups]
+    arrays, by_row, rows = in_batches(values, layers)
     order = np.argsort(np.concatenate(rows))
 
     def pack(results: Sequence[jax.Array], dtype: Any = dtype) -> jax.Array:

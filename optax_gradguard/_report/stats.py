@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_gradguard._core.binning import Binned
-from optax_gradguard._core.histograms import unpack
+from optax_gradguard._core.histograms import MetricsHistogram, unpack
 from optax_gradguard._core.manifest import read_manifest
 from optax_gradguard._core.patterns import Pattern, matcher
 from optax_gradguard._core.rows import Rows
@@ -104,6 +104,26 @@ def measure_stats(rows: Rows, threshold: float) -> GradStats:
     return GradStats(0, 0, float(threshold), frozenset(rows.stacked), leaves)
 
 
+def measure_histograms(leaves: Sequence[Any], bins: int) -> list[MetricsHistogram]:
+    """A histogram of each array at hand, on the host.
+
+    They leave the device packed: XLA takes a minute to compile thousands of small results.
+    """
+    if not leaves:
+        return []
+    # The arrays are concrete, but the caller may be inside `jit`.
+    with jax.ensure_compile_time_eval():
+        dtype = Rows(list(leaves)).dtype
+        layers = (None,) * len(leaves)
+        found = row_statistics(leaves, np.zeros((), dtype), layers=layers, bins=bins, dtype=dtype)
+    return _histograms(jax.device_get(found))
+
+
+def _histograms(found: Any) -> list[MetricsHistogram]:
+    parts = zip(found.bin_counts, found.bin_edges, found.bin_summary, strict=True)
+    return [unpack(Binned(*row)) for row in parts]
+
+
 def _by_path(paths: Sequence[str], found: Any) -> dict[str, dict[str, Any]]:
     # Divided here, in float64, so that 99 of 100 is 0.99 and not a little more.
     fractions = found.vanishing_counts.astype(np.float64) / np.maximum(found.sizes, 1)
@@ -113,6 +133,5 @@ def _by_path(paths: Sequence[str], found: Any) -> dict[str, dict[str, Any]]:
         "vanishing_frac": np.minimum(fractions, 1).tolist(),
     }
     if found.bin_edges.shape[-1] > 1:
-        parts = zip(found.bin_counts, found.bin_edges, found.bin_summary, strict=True)
-        columns["histogram"] = [unpack(Binned(*row)) for row in parts]
+        columns["histogram"] = _histograms(found)
     return {path: {name: x[i] for name, x in columns.items()} for i, path in enumerate(paths)}

@@ -5,10 +5,14 @@ import contextlib
 import re
 from typing import Any
 
+import jax
+import jax.core
+
 from optax_gradguard._core.checks import check_count
 from optax_gradguard._core.histograms import MetricsHistogram, histograms_of
 from optax_gradguard._core.paths import flatten_with_keys, has_norm
 from optax_gradguard._core.patterns import list_paths
+from optax_gradguard._report.stats import measure_histograms
 
 
 def compute_weight_stats(
@@ -23,6 +27,7 @@ def compute_weight_stats(
 
     Returns:
         A dict with keys such as `layers/0/weight/histogram`. It is empty if no leaf matches.
+        Outside `jit` the histograms are on the host, as NumPy arrays.
 
     Example:
         >>> params = {"layers": [{"bias": jnp.zeros(2), "weight": jnp.ones((2, 2))}]}
@@ -50,7 +55,9 @@ def compute_weight_stats(
             )
         owners[name] = "".join(keys)
         leaves.append(leaf)
-    return dict(zip(owners, histograms_of(leaves, bins), strict=True))
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    histograms = (histograms_of if is_traced else measure_histograms)(leaves, bins)
+    return dict(zip(owners, histograms, strict=True))
 
 
 def _names(key: str) -> list[str]:

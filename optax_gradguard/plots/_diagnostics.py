@@ -5,6 +5,7 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.core
 import numpy as np
 
 from optax_gradguard._core.checks import check_count, check_number
@@ -177,6 +178,8 @@ class GradDiagnostics:
 
     def _rows(self, grads: Any) -> Rows:
         rows = Rows.at_init(grads, self.stacked)
+        if not rows.leaves and jax.tree.leaves(grads):
+            raise TypeError(f"`grads` must hold floating-point arrays; got {grads!r:.80}.")
         if any(isinstance(leaf.value, jax.core.Tracer) for leaf in rows.leaves):
             raise TypeError(
                 "`GradDiagnostics` runs on the host, not under `jit`. Add `track_grad_stats` to "

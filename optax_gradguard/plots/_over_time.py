@@ -105,7 +105,7 @@ def _choose_lines(history: History, wanted: Any) -> dict[str, list[int]]:
     numbered = {f"layer {n}": layers[n] for n in sorted(n for n in layers if n is not None)}
     if wanted is None:
         return dict([*numbered.items(), *outside.items()][:_DEFAULT_LAYERS])
-    items = [wanted] if is_pattern([wanted]) else wanted
+    items: Any = [wanted] if is_pattern([wanted]) else wanted
     is_list = isinstance(items, list | tuple | range | np.ndarray) and len(items) > 0
     if not is_list or not all(isinstance(x, numbers.Integral) or is_pattern(x) for x in items):
         raise TypeError(
@@ -113,6 +113,7 @@ def _choose_lines(history: History, wanted: Any) -> dict[str, list[int]]:
             f"got {wanted!r}."
         )
     lines = {}
+    item: Any
     for item in items:
         if is_pattern(item):
             require_matches(item, history.paths, "layers_to_show", history.stacked)

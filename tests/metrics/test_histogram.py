@@ -20,6 +20,7 @@ NORMAL = np.random.default_rng(0).standard_normal(70_001).astype(np.float32)
 def either_code(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reductions, "on_one_cpu", lambda: request.param == "cpu_code")
+        patch.setattr(jax, "default_backend", lambda: "cpu" if "cpu" in request.param else "gpu")
         jax.clear_caches()
         yield
     jax.clear_caches()
@@ -60,6 +61,7 @@ CASES = {
     "bfloat16": jnp.asarray(NORMAL[:60_000], jnp.bfloat16).reshape(30, 20, 100),
     "float16": np.full(5000, 6e4, np.float16),
     "integers": np.arange(-5, 300),
+    "wide integers": np.arange(-5, 300) * 2**40,
     "scalar": 3.5,
     "empty": np.zeros((0, 3), np.float32),
 }
@@ -165,6 +167,17 @@ def test_weight_stats_match_from_the_start_of_the_dotted_path():
     assert list(stats) == ["a/0/w/histogram"]
     assert_describes(stats["a/0/w/histogram"], NORMAL[:9])
     assert compute_weight_stats(params, "w") == {}
+
+
+def test_weight_stats_keep_leaves_of_one_shape_apart():
+    params = [NORMAL[:9], NORMAL[9:11], 100 * NORMAL[11:20], np.nan * NORMAL[:9]]
+    for histogram, leaf in zip(compute_weight_stats(params).values(), params, strict=True):
+        assert_describes(histogram, leaf)
+
+
+def test_weight_stats_of_parameters_that_a_jitted_function_closes_over():
+    params = {"w": jnp.asarray(NORMAL[:9])}
+    assert_describes(jax.jit(lambda: compute_weight_stats(params))()["w/histogram"], NORMAL[:9])
 
 
 def test_weight_stats_name_the_leaves_of_any_library():

@@ -138,6 +138,8 @@ def test_mistakes_say_what_to_do(states):
         jax.jit(diagnostics.analyze)(grads())
     with pytest.raises(TypeError, match="`loss`"):
         diagnostics.update(0.0, grads())
+    with pytest.raises(TypeError, match="`grads` must hold floating-point"):
+        diagnostics.update("grads", 0.0)
     with pytest.raises(TypeError, match="`step`"):
         diagnostics.update(grads(), 0.0, step=1.5)
     with pytest.raises(ValueError, match="`window_size`"):

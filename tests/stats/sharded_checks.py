@@ -66,6 +66,12 @@ def check_one_off_helpers():
     assert found["max_abs_grad"] == np.abs(values).max()
 
 
+def check_histogram_memory():
+    values = jax.ShapeDtypeStruct((1024, 1024), np.float32)
+    compiled = jax.jit(gg.metrics.MetricsHistogram.from_array).lower(values).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 4 * values.size
+
+
 def check_shard_map():
     tx, grads = gg.track_grad_stats(every=2), np.float32([1, 2, 5, 8])
 
@@ -84,4 +90,5 @@ def check_shard_map():
 check_mesh(AUTO, contextlib.nullcontext())
 check_mesh(EXPLICIT, jax.set_mesh(EXPLICIT))
 check_one_off_helpers()
+check_histogram_memory()
 check_shard_map()
