@@ -1,5 +1,6 @@
 """The cost of `track_grad_stats` and of histograms: `python -m benchmarks.element_stats`."""
 
+import argparse
 import functools
 import time
 from typing import Any
@@ -10,14 +11,14 @@ import numpy as np
 import optax
 
 from benchmarks import harness
-from optax_gradguard._transforms.stats import track_grad_stats
+from optax_gradguard import track_grad_stats
 from optax_gradguard.metrics import MetricsHistogram
 
 _EVERY = 100
 
 
 def separate_reductions(threshold: float = 1e-6) -> optax.GradientTransformation:
-    """The same three statistics as one would write them by hand."""
+    """The same three statistics as one would first write them."""
 
     def measure(tree: Any) -> jax.Array:
         magnitudes = map(jnp.abs, jax.tree.leaves(tree))
@@ -109,11 +110,17 @@ def _speedups(seconds: dict[str, float], memory: dict[str, int]) -> str:
 
 
 def main() -> None:
-    grads = harness.gpt_tree(**harness.BIG)
+    tables = {
+        "statistics": lambda: statistics_alone(harness.gpt_tree(**harness.BIG)),
+        "histogram": histograms,
+        "step": lambda: with_adamw(harness.gpt_tree(**harness.BIG)),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=tables, default=tables)
+    names = parser.parse_args().only
     print(harness.machine(), end="\n\n")
-    print("Statistics of the big tree, alone", statistics_alone(grads), sep="\n\n", flush=True)
-    print("A histogram of 17M values", histograms(), sep="\n\n", flush=True)
-    print("An optimizer step on the big tree", with_adamw(grads), sep="\n\n")
+    for name in names:
+        print(name, tables[name](), sep="\n\n", flush=True)
 
 
 if __name__ == "__main__":
