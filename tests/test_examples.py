@@ -1,0 +1,71 @@
+import re
+import runpy
+import sys
+
+import pytest
+
+import optax_gradguard as gg
+from tests.support import ROOT, all_finite, python_blocks
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def run(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+
+def test_the_tracker_finds_the_leaf_that_gets_no_gradient():
+    assert gg.read_flagged(run("track_norms")["opt_state"]) == {"['forgotten']": 0}
+
+
+def test_the_guarded_run_of_the_demo_survives(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("plotly")
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--steps", "60", "--out", str(tmp_path)])
+    with pytest.raises(SystemExit, match="^0$"):
+        run("demo")
+    clean, plain, guarded = re.findall(r"^  \w+, .*faults .* (\S+)$", capsys.readouterr().out, re.M)
+    assert plain == "nan"
+    assert float(guarded) == pytest.approx(float(clean), rel=0.02)
+    history = gg.load_history(tmp_path / "demo.jsonl")
+    assert history.steps[history.exploding.any(1)].tolist() == [6, 18]
+    assert history.steps[history.skipped].tolist() == [42]
+    assert "query_proj" in (tmp_path / "demo.html").read_text(encoding="utf-8")
+
+
+def test_equinox_leaves_frozen_leaves_out():
+    names = run("with_equinox")
+    report = gg.read_report(names["opt_state"])
+    assert (report.total_skips, len(report.norms)) == (1, 4)
+    assert names["silent"] == {".layers[0].weight": 0, ".layers[0].bias": 0}
+    assert all_finite(names["params"])
+
+
+def test_linen_names_each_scanned_layer():
+    state = run("with_linen")["state"]
+    report = gg.read_report(state)
+    assert report.first_nonfinite["['blocks']['Dense_0']['kernel'][2]"] == 10
+    assert (report.total_skips, len(report.norms)) == (1, 8)
+    assert all_finite(state.params)
+
+
+def test_nnx_paths_have_no_value_at_the_end():
+    names = run("with_nnx")
+    report = gg.read_report(names["optimizer"])
+    assert report.first_nonfinite["['hidden']['kernel']"] == 10
+    assert report.total_skips == 1
+    assert all_finite(names["model"])
+
+
+def test_loss_scaling_backs_off_and_then_trains():
+    names = run("with_float16")
+    assert 3 <= gg.read_report(names["opt_state"]).total_skips <= 10
+    assert names["params"]["w"].tolist() == pytest.approx([1, 1, 1], abs=0.05)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/guard.md", "docs/reading.md"])
+def test_the_code_of_the_manual_runs_and_survives(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "manual"}
+    exec(python_blocks(page), names)
+    assert gg.read_report(names["opt_state"]).step > 0
+    assert all_finite(names["params"])
