@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 BIG = {"blocks": 8, "width": 512, "vocabulary": 16_384}
+LARGE = {"blocks": 24, "width": 1024, "vocabulary": 32_768}
 MANY = {"blocks": 48, "width": 32, "vocabulary": 256}
 
 

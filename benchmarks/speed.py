@@ -14,6 +14,7 @@ import optax
 import optax_gradguard as gg
 from benchmarks.harness import (
     BIG,
+    LARGE,
     MANY,
     OptimizerStep,
     gpt_tree,
@@ -159,6 +160,10 @@ def main() -> None:
         "read": lambda: reading(rounds=50),
         "train": lambda: training_steps(pick(headline), rounds=500),
     }
+    if jax.default_backend() != "cpu":
+        # On an accelerator, the host's dispatch takes longer than a step on the smaller trees.
+        peers = ("guard, defaults", "clip_by_global_norm", "apply_if_finite")
+        parts["large"] = lambda: optimizer_steps(pick(headline + peers), LARGE, rounds=50)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--only", nargs="+", choices=everything, metavar="VARIANT")
