@@ -69,6 +69,7 @@ def _reach(baseline: Baseline, factor: jax.Array) -> jax.Array:
     return _DEVIATIONS * baseline.spread + jnp.log(factor)
 
 
+@jax.jit
 def log_bound(baseline: Baseline, log_norm: jax.Array, factor: jax.Array) -> jax.Array:
     """The logarithm of each row's bound at this step; infinite where nothing has been learned."""
     limit = baseline.level + _reach(baseline, factor)
@@ -79,6 +80,7 @@ def log_bound(baseline: Baseline, log_norm: jax.Array, factor: jax.Array) -> jax
     return jnp.where(baseline.seen > 0, bound, jnp.inf)
 
 
+@jax.jit
 def learn(old: Baseline, log_norm: jax.Array, factor: jax.Array, patience: jax.Array) -> Baseline:
     """Takes in one observation for each row. Those that are not finite are left out."""
     offset = log_norm - old.level

@@ -88,7 +88,7 @@ class Side:
         if not adapts.any():
             return bounds, jnp.zeros_like(learned)
         baseline = Baseline(*learned)
-        log_norms = jnp.where(adapts, sign * jnp.log(norms), jnp.nan).astype(jnp.float32)
+        log_norms = jnp.where(adapts, sign * jnp.log(norms), jnp.inf).astype(jnp.float32)
         adapted = jnp.exp(sign * log_bound(baseline, log_norms, factor).astype(norms.dtype))
         return (
             jnp.where(adapts, adapted, bounds),

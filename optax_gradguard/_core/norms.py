@@ -46,6 +46,7 @@ def row_norms(
     return _row_norms(values, layers, ord, rows.dtype, axis_name, count)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def combine_norms(norms: jax.Array, ord: float) -> jax.Array:
     """The norm of several rows as one vector, given the norm of each."""
     peak = jnp.max(norms)

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -116,3 +117,11 @@ def test_rare_tiny_norms_do_not_widen_the_bound():
     norms[:290:5] /= 1000
     norms[295] *= 10
     assert flagged_steps(norms[1:]) == [294]
+
+
+def test_a_healthy_eager_run_does_not_trip_jax_debug_nans():
+    grads = {"learned": jnp.ones(2), "unbounded": jnp.ones(2), "learned_zero": jnp.zeros(2)}
+    tx = gg.guard_anomalous_norms(max_norm={"*learned*": gg.adaptive()})
+    with jax.debug_nans(True):
+        _, state = tx.update(grads, tx.update(grads, tx.init(grads))[1])
+    assert list(gg.read_report(state).bounds) == ["['learned']"]
