@@ -92,7 +92,7 @@ def name_nonfinite(figure: Any, paths: Sequence[str], bad: np.ndarray) -> None:
     columns = np.flatnonzero(bad.any(0))
     columns = columns[np.argsort(bad[:, columns].argmax(0), kind="stable")]
     if columns.size:
-        text = f"{NONFINITE} in {list_paths([label(paths[i]) for i in columns.tolist()], 2)}"
+        text = f"{NONFINITE} in {list_paths([label(paths[int(i)]) for i in columns], 2)}"
         figure.supxlabel(text, color=RED, fontsize=9, **_AS_TEXT)
 
 
