@@ -39,27 +39,27 @@ def _fields(node: Any) -> Mapping[str, Any]:
     return node if isinstance(node, Mapping) else node._asdict()
 
 
-def _walk(tree: Any, place: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    # Naming every one of Adam's moments would take longer than the whole read.
-    one_of_each_type = {type(node): node for node in jax.tree.leaves(tree, is_leaf=_is_state)}
-    if not any(map(_may_hold_state, one_of_each_type.values())):
-        return
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_state):
-        if not _may_hold_state(node):
-            continue
-        here = place + jax.tree_util.keystr(path)
-        if not _is_state(node):
-            yield from _walk(node.opt_state, here + ".opt_state")
-            continue
+def _walk(node: Any, place: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if _is_state(node):
         fields = _fields(node)
-        yield here, fields
-        inner = "['inner_state']" if isinstance(node, Mapping) else ".inner_state"
-        yield from _walk(fields.get("inner_state"), here + inner)
+        yield place, fields
+        name = "['inner_state']" if isinstance(node, Mapping) else ".inner_state"
+        children = [(name, fields.get("inner_state"))]
+    else:
+        found = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
+        children = [(jax.tree_util.keystr(path), child) for path, child in found if path]
+        if not children and hasattr(node, "opt_state"):
+            # A trainer object that is no pytree.
+            children = [(".opt_state", node.opt_state)]
+    for name, child in children:
+        if _is_state(child) or _may_hold_state(child):
+            yield from _walk(child, place + name)
 
 
-def _may_hold_state(node: Any) -> bool:
-    # A trainer object that is no pytree is searched through its `opt_state`.
-    return _is_state(node) or hasattr(node, "opt_state")
+def _may_hold_state(tree: Any) -> bool:
+    """Rules out arrays with no manifest among them: naming Adam's moments would be slow."""
+    dtypes = {getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(tree)}
+    return None in dtypes or np.dtype(np.uint8) in dtypes
 
 
 def _unbox(value: Any) -> Any:
