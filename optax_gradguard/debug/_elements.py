@@ -47,7 +47,7 @@ def mark(value: Any) -> np.ndarray | None:
         return np.broadcast_to(np.int8(NAN), array.shape)
     marks = np.array(nan, np.int8)
     infinite = ~(finite | nan)
-    marks[infinite] = np.where(array[infinite].real < 0, NEGATIVE_INF, POSITIVE_INF)
+    marks[infinite] = np.where(np.real(array[infinite]) < 0, NEGATIVE_INF, POSITIVE_INF)
     return marks
 
 

@@ -92,15 +92,19 @@ def _watcher(callback: Callable[[Any, Any], Any], max_indices: int, ndim: int) -
 
     # Under a plain vmap a cond runs both branches, which would call the host at every step.
     @jax.custom_batching.custom_vmap
-    def watch(values: jax.Array) -> tuple[()]:
+    def watch(values: jax.Array) -> jax.Array:
         lax.cond(_surely_finite(values), lambda _: None, locate, values)
-        return ()
+        return jnp.array(False)
 
     @watch.def_vmap
-    def watch_batch(size: int, batched: Any, values: jax.Array) -> tuple[tuple[()], tuple[()]]:
-        return watch(values), ()
+    def watch_batch(size: int, batched: Any, values: jax.Array) -> tuple[jax.Array, bool]:
+        return watch(values), False
 
-    return watch
+    def watch_and_keep(values: jax.Array) -> None:
+        # JAX 0.7 overlooks effects inside a custom_vmap, and drops it unless an effect reads it.
+        lax.cond(watch(values), lambda: jax.debug.callback(lambda: None), lambda: None)
+
+    return watch_and_keep
 
 
 def _surely_finite(values: jax.Array) -> jax.Array:

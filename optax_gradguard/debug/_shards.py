@@ -63,9 +63,10 @@ def _placed_automatically(array: Any) -> Any:
         return np.asarray(array, jnp.result_type(array))
     if not _on_mesh(array):
         return array
-    mesh = array.sharding.mesh
-    mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    return jax.device_put(array, NamedSharding(mesh, array.sharding.spec))
+    sharding: Any = array.sharding
+    names = sharding.mesh.axis_names
+    mesh = Mesh(sharding.mesh.devices, names, (AxisType.Auto,) * len(names))
+    return jax.device_put(array, NamedSharding(mesh, sharding.spec))
 
 
 def _evaluate(closed: Any, *inputs: Any) -> list[Any]:

@@ -154,8 +154,14 @@ def test_says_so_if_the_replay_does_not_reproduce_the_fault():
 
 
 def test_says_so_if_only_the_replay_has_the_fault():
-    origin = gg.find_nan_origin(lambda w, x: w * jnp.log(jnp.exp(x)), 1.0, np.float32(100.0))
-    assert origin.primitive == "exp"
+    # Which rewrites XLA makes depends on its version, so a callback stands in for one.
+    values = itertools.chain([1.0], itertools.repeat(-1.0))
+
+    def loss_fn(x):
+        return x * jnp.log(jax.pure_callback(lambda: np.float32(next(values)), x))
+
+    origin = gg.find_nan_origin(loss_fn, 1.0)
+    assert origin.primitive == "log"
     assert "Under jit" in origin.hint
 
 
