@@ -1,6 +1,6 @@
 """Fine-tunes pretrained distilgpt2 on Python's reference manual, under the default guard.
 
-Needs `pip install huggingface_hub safetensors tokenizers`, and downloads about 350 MB.
+Needs `pip install huggingface_hub safetensors "tokenizers>=1"`, and downloads about 350 MB.
 """
 
 import argparse
@@ -97,7 +97,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     log.unlink(missing_ok=True)
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     rng = np.random.default_rng(0)
 
     def windows(text: np.ndarray, count: int) -> np.ndarray:

@@ -10,6 +10,8 @@ from jax import lax
 
 AxisName = Hashable | tuple[Hashable, ...]
 
+_MOST_ROWS_SUMMED = 256
+
 
 def on_one_device() -> bool:
     """Whether no array can be sharded. Automatic sharding is not visible while tracing."""
@@ -27,20 +29,33 @@ def varying_axes(x: Any) -> frozenset[Hashable]:
     return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
 
 
-def replicate(x: jax.Array) -> jax.Array:
-    """Gives every device the whole of a small array that is sharded along explicit axes."""
-    sharding: Any = jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return x
-    whole = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
-    return jax.sharding.auto_axes(lambda y: y, out_sharding=whole)(x)
+def with_auto_axes(function: Callable[..., Any], values: Sequence[jax.Array]) -> Any:
+    """Lets the compiler shard a function of `values`, whose results every device then holds.
+
+    Explicit mesh axes would need a sharding spelled out for every small intermediate result.
+    """
+    shardings: list[Any] = [jax.typeof(x).sharding for x in values]
+    explicit = [sharding for sharding in shardings if any(sharding.spec)]
+    if not explicit:
+        return function
+    whole = jax.sharding.NamedSharding(explicit[0].mesh, jax.sharding.PartitionSpec())
+    return jax.sharding.auto_axes(function, out_sharding=whole)
+
+
+def all_rows(results: jax.Array) -> jax.Array:
+    """Gives every device the results of a stacked leaf, whose layers may lie on different ones."""
+    if on_one_device() or not 1 < len(results) <= _MOST_ROWS_SUMMED:
+        return results
+    # As a sum, this joins the other all-reduces. A gather would be one collective for each leaf.
+    own_row = np.eye(len(results), dtype=bool)[(..., *[None] * (results.ndim - 1))]
+    return jnp.where(own_row, results[:, None], 0).sum(0, dtype=results.dtype)
 
 
 def after_all(
-    function: Callable[[Sequence[jax.Array]], jax.Array],
+    function: Callable[[Sequence[jax.Array]], Any],
     values: Sequence[jax.Array],
     count: jax.Array | None,
-) -> jax.Array:
+) -> Any:
     """Returns `function(values)`, begun only when all of the values are there.
 
     XLA merges all-reduces in program order, until one depends on another. Were each leaf measured
@@ -52,8 +67,8 @@ def after_all(
         return function(lax.optimization_barrier(values))
     # The CPU backend drops barriers before it merges, but keeps a branch that it cannot foresee.
     # No count is negative.
-    result = jax.eval_shape(function, values)
-    return lax.cond(count >= 0, function, lambda _: jnp.zeros(result.shape, result.dtype), values)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function, values))
+    return lax.cond(count >= 0, function, lambda _: zeros, values)
 
 
 class Shards:
@@ -71,10 +86,6 @@ class Shards:
             split = np.repeat([axis in varying_axes(x) for x in values], counts)
             if split.any():
                 self.split[axis] = split
-
-    def as_vector(self, partial: jax.Array) -> jax.Array:
-        """One leaf's partial results, ready to be concatenated."""
-        return replicate(jnp.atleast_1d(partial))
 
     def sum(self, partials: jax.Array) -> jax.Array:
         """Adds up the shards of each row. The last axis counts rows."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from optax_gradguard._core.binning import Binned, bin_arrays
 from optax_gradguard._core.checks import check_count
-from optax_gradguard._core.reductions import with_auto_axes
+from optax_gradguard._core.devices import with_auto_axes
 
 Array = jax.Array | np.ndarray
 

@@ -1,10 +1,9 @@
 """The one norm routine."""
 
-import collections
 import functools
 import math
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_gradguard._core.devices import AxisName, Shards, after_all, on_one_cpu, on_one_device
+from optax_gradguard._core.devices import (
+    AxisName,
+    Shards,
+    after_all,
+    all_rows,
+    on_one_cpu,
+    on_one_device,
+    with_auto_axes,
+)
+from optax_gradguard._core.groups import group_leaves
 from optax_gradguard._core.rows import Rows
 
-_SMALL_LEAF = 16_384
 _CHUNK = 512
 
 Reduce = Callable[[jax.Array, tuple[int, ...]], Any]
@@ -65,17 +72,16 @@ def _row_norms(
     axis_name: AxisName | None,
     count: jax.Array | None,
 ) -> jax.Array:
+    def measure(values: Sequence[jax.Array]) -> jax.Array:
+        batch = _Batch(values, layers, dtype, axis_name)
+        if ord == 2:
+            return _euclidean(batch)
+        if ord in (0, 1):
+            return batch.sum(lambda x: _magnitude(x) if ord else jnp.sign(_magnitude(x)))
+        return _scaled_by_extreme(batch, ord)
+
     # A root has no derivative at zero, which would spoil a gradient taken through the optimizer.
-    values = lax.stop_gradient(values)
-    return after_all(lambda xs: _norms(_Batch(xs, layers, dtype, axis_name), ord), values, count)
-
-
-def _norms(batch: "_Batch", ord: float) -> jax.Array:
-    if ord == 2:
-        return _euclidean(batch)
-    if ord in (0, 1):
-        return batch.sum(lambda x: _magnitude(x) if ord else jnp.sign(_magnitude(x)))
-    return _scaled_by_extreme(batch, ord)
+    return after_all(with_auto_axes(measure, values), lax.stop_gradient(values), count)
 
 
 class _Batch:
@@ -89,23 +95,8 @@ class _Batch:
         axis_name: AxisName | None,
     ) -> None:
         self.dtype = dtype
-        counts = [1 if n is None else n for n in layers]
-        self.shards = Shards(values, counts, axis_name)
-        # Small leaves of one shape are stacked into one reduction, which compiles much faster.
-        # Across devices they may be sharded in different ways, and stacking would move them.
-        groups: dict[Hashable, list[int]] = collections.defaultdict(list)
-        for i, (x, n) in enumerate(zip(values, layers, strict=True)):
-            stack = n is None and x.size <= _SMALL_LEAF and on_one_device()
-            groups[(x.shape, x.dtype) if stack else i].append(i)
-        starts = np.cumsum([0, *counts])
-        self.parts: list[tuple[list[jax.Array], bool, np.ndarray]] = [
-            (
-                [values[i] for i in members],
-                len(members) > 1 or layers[members[0]] is not None,
-                np.concatenate([np.arange(starts[i], starts[i + 1]) for i in members]),
-            )
-            for members in groups.values()
-        ]
+        self.shards = Shards(values, [1 if n is None else n for n in layers], axis_name)
+        self.groups = group_leaves(values, layers)
 
     def reduce(self, function: Reduce, units: jax.Array | None = None) -> Any:
         """Applies `function(array, axes)` to this device's rows, each divided by its unit.
@@ -113,19 +104,19 @@ class _Batch:
         Each of its results, one or several, becomes a packed vector.
         """
         results = []
-        for arrays, has_row_axis, rows in self.parts:
-            x = jnp.stack(arrays) if len(arrays) > 1 else arrays[0]
-            axes = tuple(range(has_row_axis, x.ndim))
+        for group in self.groups:
+            x = group.array()
+            axes = tuple(range(group.by_row, x.ndim))
             if units is not None:
                 x = _magnitude(x)
-                unit = lax.expand_dims(units[rows if has_row_axis else rows[0]], axes)
+                unit = lax.expand_dims(units[group.rows if group.by_row else group.rows[0]], axes)
                 x = x / unit.astype(x.dtype)
             results.append(function(x, axes))
         return jax.tree.map(self._pack, *results)
 
     def _pack(self, *results: jax.Array) -> jax.Array:
-        order = np.argsort(np.concatenate([rows for _, _, rows in self.parts]))
-        packed = jnp.concatenate([self.shards.as_vector(x.astype(self.dtype)) for x in results])
+        order = np.argsort(np.concatenate([group.rows for group in self.groups]))
+        packed = jnp.concatenate([all_rows(jnp.atleast_1d(x).astype(self.dtype)) for x in results])
         return packed if (np.diff(order) == 1).all() else packed[order]
 
     def sum(
@@ -194,8 +185,8 @@ def _both_sums(x: jax.Array, axes: tuple[int, ...]) -> Sequence[jax.Array]:
 def _euclidean(batch: _Batch) -> jax.Array:
     """The 2-norm. Squares overflow long before a norm does, so there is a second, scaled sum."""
     growth = np.zeros(batch.shards.width, batch.dtype)
-    for arrays, _, rows in batch.parts:
-        growth[rows] = _growth(arrays[0].dtype)
+    for group in batch.groups:
+        growth[group.rows] = _growth(group.leaves[0].dtype)
 
     if on_one_cpu():
         # A second sum is dear here, and a branch is free.

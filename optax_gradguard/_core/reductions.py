@@ -1,7 +1,7 @@
-"""What statistics and histograms share: batches of leaves, and several reductions in one read."""
+"""What statistics and histograms share: several reductions in one read."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 
 from optax_gradguard._core.devices import on_one_cpu
-from optax_gradguard._core.norms import _Batch
 
 _CHUNK = 128
 _SHRINK = 2.0**-40
@@ -21,32 +20,6 @@ def as_real(x: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(x):
         return jnp.abs(x)
     return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
-
-
-def in_batches(
-    values: Sequence[jax.Array], layers: Sequence[int | None]
-) -> tuple[list[jax.Array], Sequence[bool], Sequence[np.ndarray]]:
-    """Stacks small leaves of one shape, as the norms do, which compiles much faster.
-
-    Returns:
-        The arrays, whether the first axis of each counts rows, and the rows that each holds.
-    """
-    parts = _Batch(lax.stop_gradient(values), layers, np.dtype(np.float32), None).parts
-    groups, by_row, rows = zip(*parts, strict=True)
-    return [jnp.stack(group) if len(group) > 1 else group[0] for group in groups], by_row, rows
-
-
-def with_auto_axes(function: Callable[..., Any], values: Sequence[jax.Array]) -> Any:
-    """Lets the compiler shard a function of `values`, whose results every device then holds.
-
-    Explicit mesh axes would need a sharding spelled out for every small intermediate result.
-    """
-    shardings: list[Any] = [jax.typeof(x).sharding for x in values]
-    explicit = [sharding for sharding in shardings if any(sharding.spec)]
-    if not explicit:
-        return function
-    whole = jax.sharding.NamedSharding(explicit[0].mesh, jax.sharding.PartitionSpec())
-    return jax.sharding.auto_axes(function, out_sharding=whole)
 
 
 def may_flatten(x: jax.Array) -> bool:

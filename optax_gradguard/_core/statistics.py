@@ -10,17 +10,14 @@ import numpy as np
 from jax import lax
 
 from optax_gradguard._core.binning import bin_arrays, no_bins
-from optax_gradguard._core.devices import on_one_device
+from optax_gradguard._core.devices import all_rows, on_one_device, with_auto_axes
+from optax_gradguard._core.groups import group_leaves
 from optax_gradguard._core.reductions import (
     as_real,
-    in_batches,
     mean_terms,
     safe_mean,
     sums_and_maxima,
-    with_auto_axes,
 )
-
-_MOST_ROWS_SUMMED = 256
 
 
 class StatsState(NamedTuple):
@@ -97,12 +94,13 @@ def _measure(
     bins: int,
     dtype: np.dtype,
 ) -> Statistics:
-    arrays, by_row, rows = in_batches(values, layers)
+    groups = group_leaves(lax.stop_gradient(values), layers)
+    arrays, (_, by_row, rows) = [group.array() for group in groups], zip(*groups, strict=True)
     order = np.argsort(np.concatenate(rows))
 
     def pack(results: Sequence[jax.Array], dtype: Any = dtype) -> jax.Array:
         """Joins the results of all arrays into a matrix, with the rows in flatten order."""
-        return jnp.concatenate([_all_rows(jnp.atleast_2d(x)).astype(dtype) for x in results])[order]
+        return jnp.concatenate([all_rows(jnp.atleast_2d(x)).astype(dtype) for x in results])[order]
 
     measure = functools.partial(_magnitudes, threshold=threshold)
     magnitudes = pack(
@@ -123,7 +121,8 @@ def _measure(
 def _magnitudes(x: jax.Array, threshold: jax.Array) -> jax.Array:
     """One row's two sums of magnitudes, its count under the threshold, and its largest."""
     x = jnp.abs(as_real(x))
-    counter = jnp.int32 if x.size <= np.iinfo(np.int32).max else x.dtype
+    # Across devices, a count in floats shares the all-reduce of the sums.
+    counter = jnp.int32 if on_one_device() and x.size <= np.iinfo(np.int32).max else x.dtype
     # Magnitudes order as their bits do, NaN above all; not every float maximum passes a NaN on.
     bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
     (total, shrunk_total, small), (top_bits,) = sums_and_maxima(
@@ -131,12 +130,3 @@ def _magnitudes(x: jax.Array, threshold: jax.Array) -> jax.Array:
     )
     peak = lax.bitcast_convert_type(jnp.maximum(top_bits, 0), x.dtype)
     return jnp.stack([total, shrunk_total, small.astype(x.dtype), peak])
-
-
-def _all_rows(results: jax.Array) -> jax.Array:
-    """Gives every device the results of a stacked leaf, whose layers may lie on different ones."""
-    if on_one_device() or not 1 < len(results) <= _MOST_ROWS_SUMMED:
-        return results
-    # As a sum, this joins the other all-reduces. A gather would be one collective for each leaf.
-    own_row = np.eye(len(results), dtype=bool)[:, :, None]
-    return jnp.where(own_row, results[:, None, :], 0).sum(0, dtype=results.dtype)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_gradguard._core.checks import check_count, check_number, require_static
-from optax_gradguard._core.devices import varying_axes
+from optax_gradguard._core.devices import after_all, varying_axes
 from optax_gradguard._core.manifest import rows_at_update, write_manifest
 from optax_gradguard._core.patterns import Pattern, alternatives, list_paths
 from optax_gradguard._core.rows import Rows
@@ -93,11 +93,16 @@ def _advance(
     every: int,
 ) -> StatsState:
     step = jnp.asarray(optax.safe_increment(state.steps_seen))
+    statistics = functools.partial(
+        row_statistics,
+        threshold=threshold,
+        layers=layers,
+        bins=_bins(state),
+        dtype=state.mean_abs.dtype,
+    )
 
     def measure() -> StatsState:
-        found = row_statistics(
-            values, threshold, layers=layers, bins=_bins(state), dtype=state.mean_abs.dtype
-        )
+        found = after_all(statistics, values, state.steps_seen if every == 1 else None)
         return state._replace(measured_at=step, threshold_used=threshold, **found._asdict())
 
     if every == 1:

@@ -61,7 +61,7 @@ def assert_matches(actual, expected):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6)
     report = gg.read_report(actual[1])
-    assert report.first_nonfinite == {"[0]['down']": 3} or report._stacked
+    assert list(report.first_nonfinite.values()) == [3]
     assert sum(counts["exploding"] for counts in report.counts.values()) == 1
 
 
@@ -160,6 +160,23 @@ def test_a_whole_step_gains_few_all_reduces_and_nothing_else(layout):
         more = count(make_tx(name)) - bare
         assert more.pop("all-reduce", 0) <= most
         assert not more
+
+
+def test_element_statistics_add_one_all_reduce_for_sums_and_one_for_maxima():
+    bare, ours = (
+        collectives(TrainingStep(tx, "FSDP", blocks=4, width=8).compiled)
+        for tx in (ADAM, optax.chain(gg.track_grad_stats(), ADAM))
+    )
+    assert ours - bare == {"all-reduce": 2}
+
+
+@pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+def test_leaves_split_by_layer_share_one_all_reduce(explicit):
+    tx = gg.track_grad_norms(stacked="*")
+    with jax.set_mesh(make_mesh("FSDP", explicit)):
+        grads = jax.device_put([np.ones((4, 3), np.float32)] * 5, P("data"))
+        compiled = jax.jit(tx.update).lower(grads, tx.init(grads)).compile()
+    assert collectives(compiled) == {"all-reduce": 1}
 
 
 def test_a_sharded_nnx_optimizer_keeps_its_layout():
