@@ -100,8 +100,7 @@ class Monitor:
         if ring is not None:
             entry = (step, found.norms, found.upper, found.verdicts.codes(), global_norm, skipped)
             slot = (step - 1) % self.history
-            write = jax.lax.dynamic_update_index_in_dim
-            ring = Ring(*(write(old, new, slot, 0) for old, new in zip(ring, entry, strict=True)))
+            ring = Ring(*(_write(old, slot, new) for old, new in zip(ring, entry, strict=True)))
         return TrackState(
             steps_seen=step,
             leaf_norms=found.norms,
@@ -126,3 +125,12 @@ class Monitor:
                 f"The state was made with history={length}, but this transformation has "
                 f"history={self.history}. Use `state._replace(ring=tx.init(params).ring)`."
             )
+
+
+@jax.jit
+def _write(table: jax.Array, slot: jax.Array, entry: jax.Array) -> jax.Array:
+    # With explicit axes both must name the same mesh, which a state fresh from `init` may lack.
+    # These selects give each the other's, and XLA removes them.
+    table = jnp.where(True, table, entry[None])
+    entry = jnp.where(True, entry[None], table[:1])
+    return jax.lax.dynamic_update_slice_in_dim(table, entry, slot, 0)

@@ -108,6 +108,17 @@ def test_layers_of_a_stacked_leaf_may_lie_on_different_devices(name, explicit):
     assert gg.read_report(state).first_nonfinite == {"[0]['down'][31]": 3}
 
 
+def test_a_state_made_outside_an_explicit_mesh_works_with_it():
+    mesh, tx = make_mesh("FSDP", explicit=True), gg.track_grad_norms(history=2)
+    grads, state = shard(PARAMS, "FSDP", mesh), tx.init(PARAMS)
+    outside = jax.jit(tx.update)(grads, state)[1]
+    with jax.set_mesh(mesh):
+        inside = jax.jit(tx.update)(grads, state)[1]
+    expected = [[np.linalg.norm(x) for x in jax.tree.leaves(PARAMS)]]
+    for found in (outside, inside):
+        np.testing.assert_allclose(gg.read_history(found).norms, expected, rtol=1e-5)
+
+
 def state_specs(tx, specs):
     shapes = jax.eval_shape(tx.init, PARAMS)
     return optax.tree_map_params(
