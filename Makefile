@@ -32,7 +32,7 @@ bench: $(VENV)/has-bench
 bench-rescue: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.rescue
 
-bench-more: $(VENV)/has-bench
+bench-more: $(VENV)/has-test
 	for name in sharding element_stats nan_speed nan_tools nan_observe report_page; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 

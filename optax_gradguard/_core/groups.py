@@ -11,6 +11,8 @@ import numpy as np
 from optax_gradguard._core.devices import on_one_device
 
 _SMALL_LEAF = 16_384
+# The time to compile a stack grows faster than its length.
+_MOST_STACKED = 64
 
 
 class Group(NamedTuple):
@@ -39,5 +41,6 @@ def group_leaves(values: Sequence[jax.Array], layers: Sequence[int | None]) -> l
             by_row=len(members) > 1 or layers[members[0]] is not None,
             rows=np.concatenate([np.arange(starts[i], starts[i + 1]) for i in members]),
         )
-        for members in groups.values()
+        for alike in groups.values()
+        for members in (alike[i : i + _MOST_STACKED] for i in range(0, len(alike), _MOST_STACKED))
     ]

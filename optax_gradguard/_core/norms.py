@@ -174,12 +174,22 @@ def _sum_in_place(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return jnp.sum(first / 2 + second / 2, -1)
 
 
-def _both_sums(x: jax.Array, axes: tuple[int, ...]) -> Sequence[jax.Array]:
-    """The sums of the plain and of the shrunk squares."""
-    if on_one_device():
-        # XLA would gather the shards of such a reduction, so it serves one device only.
-        return _sum_pair(_square(_widen(x)), _shrunk_squares(x), axes)
-    return _sum_squares(x, axes), jnp.sum(_shrunk_squares(x), axes)
+def _both_sums(batch: _Batch) -> Sequence[jax.Array]:
+    """The sums of the plain and of the shrunk squares, on this device."""
+
+    def apart() -> Sequence[jax.Array]:
+        return batch.reduce(
+            lambda x, axes: [_sum_squares(x, axes), jnp.sum(_shrunk_squares(x), axes)]
+        )
+
+    def paired() -> Sequence[jax.Array]:
+        return batch.reduce(
+            lambda x, axes: [*_sum_pair(_square(_widen(x)), _shrunk_squares(x), axes)]
+        )
+
+    # One reduction of pairs is fastest on a GPU. But XLA would gather its shards, and a CPU,
+    # where a machine with a GPU may still run a step, would round it badly.
+    return lax.platform_dependent(cpu=apart, default=paired) if on_one_device() else apart()
 
 
 def _euclidean(batch: _Batch) -> jax.Array:
@@ -200,7 +210,7 @@ def _euclidean(batch: _Batch) -> jax.Array:
         )
     else:
         # A branch would stall an accelerator and need collectives of its own.
-        plain, shrunk = batch.shards.sum(jnp.stack(batch.reduce(_both_sums)))
+        plain, shrunk = batch.shards.sum(jnp.stack(_both_sums(batch)))
     return jnp.where(jnp.isfinite(plain), jnp.sqrt(plain), jnp.sqrt(shrunk) * growth)
 
 

@@ -17,6 +17,7 @@ from optax_gradguard._transforms.masks import masked_rows
 from optax_gradguard._transforms.monitor import Findings, Monitor
 
 _ACTIONS = {action.name.lower(): action for action in Action}
+_ZEROING = {Action.ZERO, Action.SKIP_LEAF}
 _SKIPPED = -1.0
 
 
@@ -72,7 +73,7 @@ class Policy:
             self.possible.add(self.on_exploding)
         if max_global_norm is not None:
             self.possible.add(Action.CLIP)
-        self.acts_on_leaves = bool(self.possible & {Action.CLIP, Action.ZERO, Action.SKIP_LEAF})
+        self.acts_on_leaves = bool(self.possible & {Action.CLIP, *_ZEROING})
 
     def decide(self, found: Findings, count: jax.Array) -> Decision:
         """Chooses each row's action and factor, after `count` earlier updates."""
@@ -95,10 +96,15 @@ class Policy:
         return Decision(actions, *_fence(factors, starts, skip_step), globally_clipped)
 
     def scale(self, rows: Rows, decision: Decision) -> Any:
-        """Applies the factors to a tree. A factor of 1 leaves every bit as it was."""
+        """Applies the factors to a tree."""
         if not self.acts_on_leaves:
             return rows.tree
-        apply = _scale if Action.CLIP in self.possible else _keep_or_zero
+        # XLA copies this into each of `inner`'s loops, so a simpler form compiles faster.
+        apply = _scale_or_zero
+        if Action.CLIP not in self.possible:
+            apply = _keep_or_zero
+        elif self.on_nonfinite == Action.SKIP_STEP and self.possible.isdisjoint(_ZEROING):
+            apply = _scale
         return rows.map(lambda leaf: apply(leaf.value, decision.factor(leaf)))
 
 
@@ -146,6 +152,10 @@ def _keep_or_zero(gradient: jax.Array, factor: jax.Array) -> jax.Array:
 def _scale(gradient: jax.Array, factor: jax.Array) -> jax.Array:
     # A small factor would underflow in half precision.
     wide = gradient.dtype if jnp.finfo(gradient.dtype).bits >= 32 else jnp.float32
-    scaled = (gradient.astype(wide) * factor.astype(wide)).astype(gradient.dtype)
-    # Multiplying by 1 would flush denormal numbers.
-    return jnp.where(factor == 1, gradient, _keep_or_zero(scaled, factor))
+    return (gradient.astype(wide) * factor.astype(wide)).astype(gradient.dtype)
+
+
+@jax.jit
+def _scale_or_zero(gradient: jax.Array, factor: jax.Array) -> jax.Array:
+    # Multiplying by 1 would flush denormal numbers, which a guard with no `inner` must pass on.
+    return jnp.where(factor == 1, gradient, _keep_or_zero(_scale(gradient, factor), factor))

@@ -112,3 +112,8 @@ def test_leaves_without_a_norm_pass_through():
     assert updates["float0"] is float0
     assert gg.read_norms(state) == {"['empty']": 0}
     assert not gg.read_flagged(state)
+
+
+def test_many_leaves_of_two_shapes_keep_their_order():
+    leaves = [np.full((1, 4)[i % 2], i, np.float32) for i in range(140)]
+    assert [*gg.grad_norms(leaves).values()] == [i * (1, 2)[i % 2] for i in range(140)]

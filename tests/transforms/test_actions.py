@@ -59,7 +59,11 @@ def test_a_nonfinite_leaf(inner, arguments, a, b):
 def test_a_step_that_is_not_acted_on_keeps_every_bit(action):
     grads = [np.float32([1e-42, -0.0, 1]), np.float16([1e-7, 3]), np.complex64([1e-42j, 1])]
     grads.append(np.zeros(2, np.float32))
-    updates, report = guarded(grads, PASS, action=action, max_norm=10, max_global_norm=10)
+    # On its way to an `inner`, a clip may flush denormal numbers, as any optimizer does.
+    inner, global_bound = (PASS, None) if action.startswith("skip") else (None, 10)
+    updates, report = guarded(
+        grads, inner, action=action, max_norm=10, max_global_norm=global_bound
+    )
     assert_same_bits(updates, grads)
     assert list(report.flagged) == list(report.vanishing) == ["[3]"]
 
