@@ -60,8 +60,9 @@ def train(
                     reports.append(report)
             if step in (steps // 3, 2 * steps // 3, steps):
                 losses[step] = float(eqx.filter_jit(loss_fn)(model, held_out))
-            bar.set_postfix(loss=float(loss))
             bar.update()
+            if step % 50 == 0:
+                bar.set_postfix(loss=float(loss))
     return losses, reports
 
 

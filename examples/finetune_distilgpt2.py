@@ -122,8 +122,8 @@ def main() -> None:
             order = (plain, guarded) if step % 2 else (guarded, plain)
             loss = {run: run.step(batch) for run in order}[guarded]
             writer.write(gg.read_report(guarded.opt_state), loss=loss)
-            bar.set_postfix(loss=loss)
             bar.update()
+            bar.set_postfix(loss=loss)
 
     bare, ours = (statistics.median(run.seconds[1:]) for run in (plain, guarded))
     print(gg.read_report(guarded.opt_state))
