@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_gradguard as gg
 from benchmarks.sharding import LAYOUTS, TrainingStep, collectives, make_mesh, make_model, shard
-from tests.support import ACTIONS, assert_same_bits, scan_updates
+from tests.support import ACTIONS, assert_same_bits, python_blocks, scan_updates
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 ADAM = optax.adam(0.1)
@@ -188,6 +188,13 @@ def test_leaves_split_by_layer_share_one_all_reduce(explicit):
         grads = jax.device_put([np.ones((4, 3), np.float32)] * 5, P("data"))
         compiled = jax.jit(tx.update).lower(grads, tx.init(grads)).compile()
     assert collectives(compiled) == {"all-reduce": 1}
+
+
+def test_the_code_of_the_manual_shards_the_moments():
+    names = {}
+    exec(python_blocks("docs/sharding.md"), names)
+    moment = optax.tree.get(names["opt_state"], "mu")["w"]
+    assert moment.addressable_shards[0].data.shape == (16, 4)
 
 
 def test_a_sharded_nnx_optimizer_keeps_its_layout():
