@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     Args:
         argv: The arguments, without the program's name; by default, those of this process.
 
-    Example:
+    Examples:
         >>> tx, grads = gg.track_grad_norms(), {"w": jnp.ones(4)}
         >>> with gg.writers.JsonlWriter("run.jsonl") as writer:
         ...     writer.write(gg.read_report(tx.update(grads, tx.init(grads))[1]))

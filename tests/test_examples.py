@@ -21,7 +21,7 @@ def test_the_tracker_finds_the_leaf_that_gets_no_gradient():
 def test_the_guarded_run_of_the_demo_survives(tmp_path, monkeypatch, capsys):
     pytest.importorskip("plotly")
     monkeypatch.setattr(sys, "argv", ["demo.py", "--steps", "60", "--out", str(tmp_path)])
-    with pytest.raises(SystemExit, match="^0$"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         run("demo")
     clean, plain, guarded = re.findall(r"^  \w+, .*faults .* (\S+)$", capsys.readouterr().out, re.M)
     assert plain == "nan"

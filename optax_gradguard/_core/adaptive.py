@@ -43,7 +43,7 @@ def adaptive(*, factor: float = 4.0, patience: int = 25) -> Adaptive:
         factor: The headroom over the leaf's usual range. At least 1.
         patience: After this many steps in a row out of bounds, the new level is taken as normal.
 
-    Example:
+    Examples:
         >>> tx = gg.guard_anomalous_norms(optax.adam(1e-3), max_norm=gg.adaptive(factor=10))
     """
     check_number(factor, "factor", least=1)

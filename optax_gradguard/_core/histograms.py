@@ -40,7 +40,7 @@ class MetricsHistogram:
         moments: The mean and standard deviation, measured apart because the sums can cancel or
             overflow. If None, they are worked out from the sums.
 
-    Example:
+    Examples:
         >>> values = jnp.array([1.0, 2.0, 3.0, jnp.nan])
         >>> histogram = gg.metrics.MetricsHistogram.from_array(values, bins=2)
         >>> histogram.numpy_histogram()

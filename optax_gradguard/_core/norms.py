@@ -32,11 +32,11 @@ def check_ord(ord: Any, *, any_order: bool = False) -> float:
     """Returns the order as a float. Only `any_order` admits those that are not true norms."""
     if (isinstance(ord, str) and ord == "fro") or (ord is None and any_order):
         return 2.0
-    is_number = isinstance(ord, numbers.Real) and not isinstance(ord, bool)
-    if not is_number or math.isnan(ord) or (float(ord) < 1 and not any_order):
+    order = float(ord) if isinstance(ord, numbers.Real) and not isinstance(ord, bool) else math.nan
+    if math.isnan(order) or (order < 1 and not any_order):
         orders = "a real number" if any_order else "a real number of at least 1"
         raise ValueError(f"`ord` must be {orders}, inf or 'fro'; got {ord!r}.")
-    return float(ord)
+    return order
 
 
 def row_norms(

@@ -27,6 +27,6 @@ class Verdicts(NamedTuple):
 def judge(rows: Rows, norms: jax.Array, lower: jax.Array, upper: jax.Array) -> Verdicts:
     """Gives each row its verdict. Empty rows have none; where bounds cross, exploding wins."""
     nonfinite = ~jnp.isfinite(norms)
-    judged = rows.nonempty() & ~nonfinite
+    judged = ~nonfinite & rows.nonempty()
     exploding = judged & (norms > upper)
     return Verdicts(exploding, judged & ~exploding & (norms < lower), nonfinite)

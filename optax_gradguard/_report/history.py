@@ -33,7 +33,7 @@ class History:
         vanishing_frac: The fraction of them under the threshold, or None if unknown.
         stacked: The paths that are layers of a stacked leaf.
 
-    Example:
+    Examples:
         >>> tx = gg.track_grad_norms(history=2)
         >>> opt_state = tx.init({"w": jnp.zeros(())})
         >>> for norm in [1.0, 2.0, 3.0]:

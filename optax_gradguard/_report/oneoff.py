@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 
 from optax_gradguard._core.adaptive import Adaptive
@@ -26,7 +27,7 @@ def grad_norms(grads: Any, ord: float | str | None = 2) -> dict[str, jax.Array]:
         grads: Any pytree. Leaves that hold no floating-point numbers are left out.
         ord: Any vector order of `jnp.linalg.norm`, or `"fro"` for 2.
 
-    Example:
+    Examples:
         >>> gg.grad_norms({"w": jnp.array([3.0, 4.0]), "frozen": None})
         {"['w']": Array(5., dtype=float32)}
     """
@@ -46,7 +47,7 @@ def flag_anomalous_norms(
         max_norm: The same, for the upper bound.
         ord: As for `grad_norms`.
 
-    Example:
+    Examples:
         >>> gg.flag_anomalous_norms({"dead": jnp.zeros(2), "fine": jnp.ones(2)})
         {"['dead']": 0.0}
     """
@@ -78,7 +79,7 @@ def compute_grad_report(
         max_norm: As for `flag_anomalous_norms`.
         ord: As for `grad_norms`.
 
-    Example:
+    Examples:
         >>> params = {"used": jnp.ones(2), "unused": jnp.ones(2)}
         >>> gg.compute_grad_report(lambda p: p["used"].sum(), params)
         {"['unused']": 0.0}
@@ -96,7 +97,7 @@ def compute_grad_report(
 def select_by_path(report: Mapping[str, Value], pattern: Pattern) -> dict[str, Value]:
     """Keeps the entries of a path-keyed dict that match a pattern, in their order.
 
-    Example:
+    Examples:
         >>> gg.select_by_path({".layers[0].bias": 1.0, ".layers[1].bias": 2.0}, "*[1].*")
         {'.layers[1].bias': 2.0}
     """

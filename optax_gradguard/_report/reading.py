@@ -33,7 +33,7 @@ def find_state(opt_state: Any) -> NormState:
     Raises:
         ValueError: If there is none, or there are several and not exactly one guard.
 
-    Example:
+    Examples:
         >>> tx = optax.chain(gg.track_grad_norms(), optax.adam(1e-3))
         >>> int(gg.find_state(tx.init(jnp.zeros(3))).steps_seen)
         0
@@ -48,7 +48,7 @@ def read_report(opt_state: Any, *, index: Index = None) -> Report:
         opt_state: Anything that `find_state` searches.
         index: The member to read, if the state has batch axes and its members differ.
 
-    Example:
+    Examples:
         >>> tx = gg.guard_anomalous_norms(max_norm=1.0)
         >>> grads = {"w": jnp.array([3.0, 4.0])}
         >>> print(gg.read_report(tx.update(grads, tx.init(grads))[1]))
@@ -72,7 +72,7 @@ def read_flagged(opt_state: Any) -> dict[str, float]:
 def read_reports(opt_state: Any, *, index: Index = None) -> dict[str, Report]:
     """Reads every tracker and guard, keyed by where its state sits.
 
-    Example:
+    Examples:
         >>> tx = optax.chain(gg.track_grad_norms(), optax.adam(1e-3), gg.track_grad_norms())
         >>> list(gg.read_reports(tx.init(jnp.zeros(3))))
         ['[0]', '[2]']
@@ -137,10 +137,9 @@ def _report(found: NormState, index: Index) -> Report:
         return dict(zip([paths[i] for i in rows.tolist()], values[rows].tolist(), strict=True))
 
     norms, (lower, upper) = state.leaf_norms, state.ledger.bounds
-    none, zeros = np.int32(0), np.zeros(len(norms), int)
-    done: Any = getattr(
-        state, "interventions", Interventions(zeros, none, none, none, zeros, zeros)
-    )
+    zeros = np.zeros(len(norms), int)
+    nothing_done = Interventions._make([zeros, 0, 0, 0, zeros, zeros])
+    done: Any = getattr(state, "interventions", nothing_done)
     return Report(
         step=step,
         norms=dict(zip(paths, norms.tolist(), strict=False)),

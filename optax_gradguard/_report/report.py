@@ -45,7 +45,7 @@ class Report:
         counts: For each leaf, how often it was `"exploding"`, `"vanishing"` and `"nonfinite"`.
         first_nonfinite: The step at which a leaf first held a NaN or Inf, for those that did.
 
-    Example:
+    Examples:
         >>> tx = gg.guard_anomalous_norms(max_norm=1.0)
         >>> grads = {"bias": jnp.array([0.5]), "kernel": jnp.array([3.0, 4.0])}
         >>> report = gg.read_report(tx.update(grads, tx.init(grads))[1])

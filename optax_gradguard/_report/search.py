@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.core
 import numpy as np
 
 from optax_gradguard._core.manifest import read_manifest

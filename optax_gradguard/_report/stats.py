@@ -68,7 +68,7 @@ def read_stats(opt_state: Any, *, index: Index = None) -> GradStats:
     Returns:
         A mapping from path to that leaf's statistics. Its `step` says when they were taken.
 
-    Example:
+    Examples:
         >>> tx = gg.track_grad_stats(every=2)
         >>> opt_state = tx.init({"w": jnp.zeros(())})
         >>> for value in [1.0, 2.0, 3.0, 4.0]:

@@ -73,7 +73,7 @@ def guard_anomalous_norms(
     Returns:
         A transformation that forwards `params` and extra arguments to `inner`.
 
-    Example:
+    Examples:
         >>> tx = gg.guard_anomalous_norms(optax.adam(1e-3))
         >>> params = {"w": jnp.ones(2)}
         >>> updates, opt_state = tx.update({"w": jnp.array([1.0, jnp.nan])}, tx.init(params))
@@ -86,7 +86,7 @@ def guard_anomalous_norms(
     skips_steps = Action.SKIP_STEP in policy.possible
     skips_leaves = Action.SKIP_LEAF in policy.possible
 
-    def init(params: optax.Params) -> GuardState:
+    def init(params: optax.Params) -> Any:
         rows, tracked = monitor.init(params)
         masked_rows(mask, rows)
         return GuardState(
@@ -98,7 +98,7 @@ def guard_anomalous_norms(
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
-    ) -> tuple[optax.Updates, GuardState]:
+    ) -> tuple[optax.Updates, Any]:
         if not isinstance(state, GuardState):
             raise TypeError(
                 f"`state` is a {type(state).__name__}, not what the guard's `init` made. "

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 from optax_gradguard._core.paths import flatten_with_keys

@@ -93,7 +93,8 @@ class Policy:
             globally_clipped = (scale < 1) & ~skip_step
         factors = jnp.where(actions == int(Action.SKIP_LEAF), _SKIPPED, factors)
         starts = tuple(leaf.first_row for leaf in found.rows.leaves if self.acts_on_leaves)
-        return Decision(actions, *_fence(factors, starts, skip_step), globally_clipped)
+        factors, traced_starts, skip_step = _fence(factors, starts, skip_step)
+        return Decision(actions, factors, traced_starts, skip_step, globally_clipped)
 
     def scale(self, rows: Rows, decision: Decision) -> Any:
         """Applies the factors to a tree."""

@@ -88,6 +88,8 @@ class _Traced:
         self.outputs: list[tuple[Keys, jax.ShapeDtypeStruct, Any]] = []
         """The keys, the type and the old value (None for an update) of each output."""
         self.update_count = 0
+        self._structure: Any = None
+        self._fixed: dict[int, Any] = {}
 
         def flat_update(*inputs: Any) -> list[Any]:
             merged = dict(enumerate(flat)) | dict(zip(numeric, inputs, strict=True))
@@ -101,7 +103,6 @@ class _Traced:
                 )
             olds = [None] * len(updates) + [old for _, old in old_state]
             self._structure = jax.tree.structure(tuple(result))
-            self._fixed: dict[int, Any] = {}
             changed = []
             for i, ((keys, new), old) in enumerate(zip(updates + new_state, olds, strict=True)):
                 if new is old or not _is_numeric(new):

@@ -41,7 +41,7 @@ def track_grad_stats(
     Returns:
         A transformation whose state `read_stats` and `GradDiagnostics.update` read.
 
-    Example:
+    Examples:
         >>> tx = optax.chain(gg.track_grad_stats(), optax.adam(1e-3))
         >>> grads = {"w": jnp.array([0.0, -4.0])}
         >>> updates, opt_state = tx.update(grads, tx.init(grads))

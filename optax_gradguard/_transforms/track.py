@@ -7,7 +7,6 @@ import optax
 from optax_gradguard._core.bounds import Bound
 from optax_gradguard._core.devices import AxisName
 from optax_gradguard._core.patterns import Pattern
-from optax_gradguard._core.state import TrackState
 from optax_gradguard._transforms.monitor import Monitor
 
 
@@ -35,7 +34,7 @@ def track_grad_norms(
     Returns:
         A transformation whose state `read_report` reads.
 
-    Example:
+    Examples:
         >>> tx = optax.chain(gg.track_grad_norms(), optax.adam(1e-3))
         >>> grads = {"w": jnp.array([3.0, 4.0])}
         >>> updates, opt_state = tx.update(grads, tx.init(grads))
@@ -44,13 +43,13 @@ def track_grad_norms(
     """
     monitor = Monitor(ord, min_norm, max_norm, stacked, history, axis_name)
 
-    def init(params: optax.Params) -> TrackState:
+    def init(params: optax.Params) -> Any:
         _, state = monitor.init(params)
         return state
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
-    ) -> tuple[optax.Updates, TrackState]:
+    ) -> tuple[optax.Updates, Any]:
         del extra_args
         return updates, monitor.record(state, monitor.inspect(updates, state, params))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,7 +27,7 @@ class Call:
         self._loss_fn, self._has_aux = loss_fn, has_aux
         self._mesh = jax.sharding.get_abstract_mesh()
         self._leaves, self._tree = jax.tree.flatten(tuple(args))
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in self._leaves):  # pyright: ignore
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in self._leaves):
             raise TypeError(
                 "find_nan_origin needs the values of `params` and `args`, but got tracers. "
                 "Call it outside jit, grad and vmap."

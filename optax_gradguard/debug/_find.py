@@ -48,7 +48,7 @@ def find_nan_origin(
             is called under `jit`. Errors from `loss_fn` itself pass through unchanged.
         ValueError: if `params` holds nothing to differentiate.
 
-    Example:
+    Examples:
         >>> def loss_fn(params):
         ...     return jnp.linalg.norm(params["velocity"])
         >>> origin = gg.find_nan_origin(loss_fn, {"velocity": jnp.zeros(3)})

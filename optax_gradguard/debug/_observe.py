@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -38,7 +39,7 @@ def observe_nonfinite(
             not an integer.
         ValueError: if `max_indices` is negative.
 
-    Example:
+    Examples:
         >>> seen = []
         >>> def note(count, indices):
         ...     seen.append((int(count), indices.tolist()))
@@ -68,7 +69,7 @@ def observe_nonfinite(
         return values
     watched = lax.stop_gradient(values)
     # Outside jit a new watcher is compiled at each call, so clean values go around it.
-    is_traced = isinstance(finite := _surely_finite(watched), jax.core.Tracer)  # pyright: ignore
+    is_traced = isinstance(finite := _surely_finite(watched), jax.core.Tracer)
     if is_traced or not finite:
         _watcher(callback, operator.index(max_indices), values.ndim)(watched)
     return values

@@ -42,7 +42,7 @@ class NanOrigin:
         affected: the paths of the gradient leaves that are not finite.
         hint: the likely cause and its usual cure.
 
-    Example:
+    Examples:
         >>> def loss_fn(gain, batch):
         ...     return jnp.sum(gain * batch["x"])
         >>> origin = gg.find_nan_origin(loss_fn, 2.0, {"x": jnp.array([1.0, jnp.nan])})

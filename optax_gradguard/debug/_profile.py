@@ -31,7 +31,7 @@ def profile_call(
     Raises:
         TypeError: if `function` is not callable, or `log_dir` is not a path.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as log_dir:
         ...     print(gg.profile_call(log_dir, jnp.sum, jnp.ones((2, 3)), axis=1))

@@ -17,7 +17,7 @@ class MetricsTracker:
         nonfinite_losses: How many losses were left out since the last reset.
         first_nonfinite_step: The step of the first of those, or None.
 
-    Example:
+    Examples:
         >>> tracker = gg.metrics.MetricsTracker()
         >>> tracker.update(4.0, 0.5, step=1)
         (4.0, 0.5)

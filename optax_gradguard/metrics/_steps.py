@@ -37,7 +37,7 @@ class StepMetrics:
         peak_flops: The most FLOP/s of all devices together. If given, `mfu` is the share in use.
         performance_mode: Whether to leave out the norm of each leaf.
 
-    Example:
+    Examples:
         >>> meter = gg.metrics.StepMetrics()
         >>> meter.start_step()
         >>> values = meter.calculate(

@@ -29,7 +29,7 @@ def compute_weight_stats(
         A dict with keys such as `layers/0/weight/histogram`. It is empty if no leaf matches.
         Outside `jit` the histograms are on the host, as NumPy arrays.
 
-    Example:
+    Examples:
         >>> params = {"layers": [{"bias": jnp.zeros(2), "weight": jnp.ones((2, 2))}]}
         >>> list(gg.metrics.compute_weight_stats(params, r"layers\.\d+\.weight"))
         ['layers/0/weight/histogram']

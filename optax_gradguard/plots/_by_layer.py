@@ -24,7 +24,7 @@ def plot_diagnostics(history: History, step: int | None = None) -> "Figure":
         history: The recorded steps.
         step: An index into them; by default, the latest that has values.
 
-    Example:
+    Examples:
         >>> diagnostics = gg.GradDiagnostics(verbose=False)
         >>> diagnostics.update({"layers": [jnp.zeros(2), jnp.ones(2)]}, loss=1.0)
         >>> gg.plots.plot_diagnostics(diagnostics.history).savefig("vanishing.png")
@@ -38,7 +38,7 @@ def plot_gradient_magnitude_by_layer(history: History, step: int | None = None) 
 
     A history without element statistics shows the norms.
 
-    Example:
+    Examples:
         >>> tx = gg.track_grad_norms(history=10)
         >>> grads = {"layers": [jnp.full(2, 1e-6), jnp.ones(2)]}
         >>> history = gg.read_history(tx.update(grads, tx.init(grads))[1])
@@ -55,7 +55,7 @@ def plot_summary_statistics(history: History, step: int | None = None) -> "Figur
 
     The arguments are those of `plot_diagnostics`.
 
-    Example:
+    Examples:
         >>> diagnostics = gg.GradDiagnostics(verbose=False)
         >>> diagnostics.update({"bias": jnp.zeros(2), "kernel": jnp.ones(2)}, loss=1.0)
         >>> figure = gg.plots.plot_summary_statistics(diagnostics.history)

@@ -51,7 +51,7 @@ class GradDiagnostics:
         verbose: Whether `update` prints a line.
         stacked: A pattern for gradient leaves whose first axis counts layers.
 
-    Example:
+    Examples:
         >>> diagnostics = gg.GradDiagnostics()
         >>> diagnostics.update({"dead": jnp.zeros(4), "fine": jnp.ones(4)}, loss=0.25)
         step 1: loss 0.25, vanishing fraction 0.5, 1 of 2 leaves above 0.99: ['dead']

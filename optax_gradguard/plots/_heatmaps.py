@@ -26,7 +26,7 @@ def plot_gradient_ratio_heatmap(history: History, steps_to_show: int = 10) -> "F
             a norm under `min_norm`.
         steps_to_show: How many of the steps.
 
-    Example:
+    Examples:
         >>> diagnostics = gg.GradDiagnostics(verbose=False)
         >>> diagnostics.update({"layers": [jnp.zeros(2), jnp.ones(2)]}, loss=1.0)
         >>> gg.plots.plot_gradient_ratio_heatmap(diagnostics.history).savefig("recent.png")
@@ -42,7 +42,7 @@ def plot_norm_heatmap(history: History) -> "Figure":
 
     Where steps or leaves must share a cell it shows the largest norm, so that no spike is lost.
 
-    Example:
+    Examples:
         >>> tx = gg.track_grad_norms(history=100)
         >>> grads = {"bias": jnp.zeros(2), "kernel": jnp.ones(2)}
         >>> history = gg.read_history(tx.update(grads, tx.init(grads))[1])

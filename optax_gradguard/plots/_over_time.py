@@ -31,7 +31,7 @@ def plot_vanishing_over_time(history: History, layers_to_show: Layers = None) ->
             paths and patterns, whose leaves are drawn one by one. By default, the first five
             layers; leaves outside the layers make up the number if there are fewer.
 
-    Example:
+    Examples:
         >>> diagnostics = gg.GradDiagnostics(verbose=False)
         >>> diagnostics.update({"head": jnp.ones(2), "layers": [jnp.zeros(2)] * 9}, loss=1.0)
         >>> figure = gg.plots.plot_vanishing_over_time(diagnostics.history, [8, "*head*"])
@@ -67,7 +67,7 @@ def plot_norms(history: History) -> "Figure":
     leaves have a line: those that were flagged first and worst, then the largest. The others form
     a band, with their verdicts. Narrow the history with `select` to choose the leaves yourself.
 
-    Example:
+    Examples:
         >>> tx = gg.guard_anomalous_norms(max_norm=1.0, history=100)
         >>> opt_state = tx.init({"w": jnp.zeros(())})
         >>> for norm in [0.5, 9.0, jnp.nan, 0.5]:

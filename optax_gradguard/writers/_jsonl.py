@@ -31,7 +31,7 @@ class JsonlWriter(Writer):
     Raises:
         ValueError: If the file exists and is not a log of ours.
 
-    Example:
+    Examples:
         >>> tx = gg.track_grad_norms()
         >>> opt_state = tx.init({"w": jnp.zeros(())})
         >>> with gg.writers.JsonlWriter("example.jsonl") as writer:

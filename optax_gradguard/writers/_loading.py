@@ -37,7 +37,7 @@ def load_history(path: str | os.PathLike[str]) -> History:
         ValueError: If a line is damaged, is over 32 MiB long or is nested over 32 levels deep, or
             if the log has a newer format. The message names the line.
 
-    Example:
+    Examples:
         >>> tx = gg.track_grad_norms(history=8)
         >>> opt_state = tx.init({"w": jnp.zeros(())})
         >>> for norm in [1.0, jnp.inf, jnp.nan]:

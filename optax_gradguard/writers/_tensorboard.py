@@ -30,7 +30,7 @@ class TensorBoardWriter(Writer):
             one: TensorBoard then hides the steps that are written again.
         prefix: What the tags of the norms start with. Keyword arguments keep their own names.
 
-    Example:
+    Examples:
         >>> import os
         >>> tx, grads = gg.track_grad_norms(), {"w": jnp.ones(4)}
         >>> _, opt_state = tx.update(grads, tx.init(grads))

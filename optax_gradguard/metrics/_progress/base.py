@@ -33,7 +33,7 @@ class BaseProgressBar(abc.ABC):
 class NullProgressBar(BaseProgressBar):
     """Shows nothing, and never waits for the device.
 
-    Example:
+    Examples:
         >>> with gg.metrics.NullProgressBar() as bar:
         ...     bar.set_postfix(loss=0.5)
     """

@@ -17,7 +17,7 @@ class TqdmProgressBar(BaseProgressBar):
         pbar: The bar. It is closed with this one.
         metrics_to_show: As for `MetricsColumn`.
 
-    Example:
+    Examples:
         >>> import io, tqdm
         >>> with gg.metrics.TqdmProgressBar(tqdm.tqdm(total=9, file=io.StringIO())) as bar:
         ...     bar.set_postfix(rate=1e-8)
@@ -70,7 +70,7 @@ class RichProgressBar(BaseProgressBar):
         progress: The display. It needs a `MetricsColumn` to show values.
         task_id: What `progress.add_task` returned.
 
-    Example:
+    Examples:
         >>> import rich.progress
         >>> column = gg.metrics.MetricsColumn(["loss"])
         >>> progress = rich.progress.Progress(rich.progress.BarColumn(), column)

@@ -43,7 +43,7 @@ def create_progress_bar(
         metrics_to_show: The names that a drawn bar shows, or None for all. A log gets them all.
         file: Where to write; by default, standard output.
 
-    Example:
+    Examples:
         >>> with gg.metrics.create_progress_bar(2, "train", kind="json") as bar:
         ...     for loss in [0.5, 0.25]:
         ...         bar.update()

@@ -23,7 +23,7 @@ class JSONProgressBar(BaseProgressBar):
         total: The number of steps, if known.
         file: Where to write; by default, standard output. It is left open.
 
-    Example:
+    Examples:
         >>> with gg.metrics.JSONProgressBar("train") as bar:
         ...     bar.update()
         ...     bar.set_postfix(rate=1e-8)
