@@ -60,7 +60,8 @@ def combine_norms(norms: jax.Array, ord: float) -> jax.Array:
     # Dividing by the largest keeps the powers in range.
     unit = jnp.where(jnp.isfinite(peak) & (peak > 0), peak, 1)
     total = peak if math.isinf(ord) else unit * jnp.sum((norms / unit) ** ord) ** (1 / ord)
-    return jnp.where(jnp.isnan(norms).any(), jnp.nan, total)
+    # The sum stands in for a constant NaN, on which `jax_debug_nans` would stop a healthy run.
+    return jnp.where(jnp.isnan(norms).any(), jnp.sum(norms), total)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

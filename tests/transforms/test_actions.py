@@ -188,3 +188,12 @@ def test_a_gradient_can_be_taken_through_the_guard():
         return tx.update(grads, tx.init(grads))[0].sum()
 
     assert jax.grad(total)(jnp.zeros(2)).tolist() == [-1, -1]
+
+
+def test_a_finite_run_gives_jax_debug_nans_no_false_alarm():
+    tx = gg.guard_anomalous_norms(PASS, min_norm=gg.adaptive(), max_global_norm=1.0)
+    state = tx.init(arrays(a=[0]))
+    with jax.debug_nans(True), jax.disable_jit():
+        for value in [0, 1, 0, 1e4]:
+            _, state = tx.update(arrays(a=[value]), state)
+    assert gg.read_report(state).exploding == {"['a']": 1e4}
