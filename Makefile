@@ -7,7 +7,8 @@ PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # The lower bounds of pyproject.toml, and the Pythons that they and the newest JAX allow.
 OLDEST := jax==0.7.2 optax==0.2.6 equinox==0.13.0
-VERSIONS := oldest-3.11 oldest-3.14 newest-3.12 newest-3.14
+# JAX 0.7.2 allows 3.14 too, but the Flax that goes with it cannot be imported there.
+VERSIONS := oldest-3.11 oldest-3.13 newest-3.12 newest-3.15
 
 .PHONY: demo test lint docs bench bench-rescue bench-more test-loggers test-install versions
 
