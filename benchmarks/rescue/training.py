@@ -64,28 +64,23 @@ def _train(workload: Workload, protect: Callable[..., Any], model: Any, plan: Pl
         if hasattr(state, "exploding_mask"):
             found = gg.find_state(state)
             flagged = found.exploding_mask | found.nonfinite_mask
-        return (optax.apply_updates(params, updates), state), (acted, flagged, sent)
+        return (optax.apply_updates(params, updates), state), (acted, flagged)
 
     (params, _), trace = jax.lax.scan(step, (params, tx.init(params)), (plan.batches, plan.scales))
     return loss(params, workload.held_out), trace
 
 
 def run_all(
-    workload: Workload,
-    protect: Callable[..., Any],
-    seeds: Sequence[int],
-    scenarios: Sequence[str] = SCENARIOS,
+    workload: Workload, protect: Callable[..., Any], seeds: Sequence[int]
 ) -> Iterator[Outcome]:
     """Trains once for each scenario and seed."""
     train = eqx.filter_jit(lambda model, plan: _train(workload, protect, model, plan))
     for seed in seeds:
         model = workload.make_model(jax.random.key(seed))
         leaves = len(jax.tree.leaves(eqx.filter(model, eqx.is_inexact_array)))
-        for scenario in scenarios:
+        for scenario in SCENARIOS:
             plan = make_plan(workload, scenario, seed, leaves)
-            loss, (acted, flagged, _) = jax.device_get(
-                train(model, jax.tree.map(jnp.asarray, plan))
-            )
+            loss, (acted, flagged) = jax.device_get(train(model, jax.tree.map(jnp.asarray, plan)))
             hit = plan.scales[plan.faulty] != 1
             # Nobody knows which leaves a corrupted batch hits, so there any leaf counts.
             caught = np.where(

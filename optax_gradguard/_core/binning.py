@@ -87,14 +87,15 @@ def _survey(x: jax.Array, bins: int) -> Survey:
 def _fill(x: jax.Array, survey: Survey) -> Binned:
     size, edges, summary = survey
     low, high, _, _, mean = summary
+    scale = _scale(low, high)
     if may_flatten(x):
-        counts = _count_in_blocks(x, edges, _scale(low, high))
+        counts = _count_in_blocks(x, edges, scale)
     elif jax.default_backend() == "cpu":
         # A CPU would store every comparison with every edge.
-        counts = _count_by_index(x, edges, _scale(low, high))
+        counts = _count_by_index(x, edges, scale)
     else:
         counts = _count_by_comparing(as_real(x), edges, size)
-    deviation = _deviation(as_real(x), mean, jnp.maximum(-low, high), size, _scale(low, high))
+    deviation = _deviation(as_real(x), mean, jnp.maximum(-low, high), size, scale)
     return Binned(jnp.append(counts, x.size - size), edges, jnp.append(summary, deviation))
 
 

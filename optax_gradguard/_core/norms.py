@@ -48,9 +48,7 @@ def row_norms(
     """
     if not rows.paths:
         return jnp.zeros(rows.width, rows.dtype)
-    values = [leaf.value for leaf in rows.leaves]
-    layers = tuple(leaf.layers for leaf in rows.leaves)
-    return _row_norms(values, layers, ord, rows.dtype, axis_name, count)
+    return _row_norms(rows.values, rows.layers, ord, rows.dtype, axis_name, count)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -96,6 +96,16 @@ class Rows:
         """The length of a packed vector. Never zero: Orbax refuses to save an empty array."""
         return max(len(self.paths), 1)
 
+    @property
+    def values(self) -> list[Any]:
+        """The `value` of each leaf."""
+        return [leaf.value for leaf in self.leaves]
+
+    @property
+    def layers(self) -> tuple[int | None, ...]:
+        """The `layers` of each leaf, as a static argument for `jit`."""
+        return tuple(leaf.layers for leaf in self.leaves)
+
     @functools.cached_property
     def dtype(self) -> np.dtype:
         """The type of the norms: float64 if any leaf is that wide, else float32."""

@@ -16,6 +16,9 @@ from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.statistics import StatsState, row_statistics
 from optax_gradguard._report.search import Index, fetch, find_all, only_one
 
+HIGH_VANISHING = 0.99
+"""A leaf is singled out when more than this fraction of its elements vanish."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class GradStats(Mapping[str, dict[str, Any]]):
@@ -93,13 +96,8 @@ def read_stats(opt_state: Any, *, index: Index = None) -> GradStats:
 
 def measure_stats(rows: Rows, threshold: float) -> GradStats:
     """Measures gradients at hand, with the routine of `track_grad_stats`. They have no step."""
-    found = row_statistics(
-        [leaf.value for leaf in rows.leaves],
-        jnp.asarray(threshold, rows.dtype),
-        layers=tuple(leaf.layers for leaf in rows.leaves),
-        bins=0,
-        dtype=rows.dtype,
-    )
+    limit = jnp.asarray(threshold, rows.dtype)
+    found = row_statistics(rows.values, limit, layers=rows.layers, bins=0, dtype=rows.dtype)
     leaves = _by_path(rows.paths, jax.device_get(found))
     return GradStats(0, 0, float(threshold), frozenset(rows.stacked), leaves)
 

@@ -73,11 +73,9 @@ def track_grad_stats(
         _require_fit(state, bins)
         rows = rows_at_update(updates, params, stacked, state.manifest, state.mean_abs.shape[-1])
         _require_whole(rows, state)
-        values = [leaf.value for leaf in rows.leaves]
-        layers = tuple(leaf.layers for leaf in rows.leaves)
         with jax.named_scope("gradguard_stats"):
             limit = jnp.asarray(threshold, state.threshold_used.dtype)
-            state = _advance(state, values, limit, layers=layers, every=every)
+            state = _advance(state, rows.values, limit, layers=rows.layers, every=every)
             return updates, state._replace(manifest=write_manifest(rows, previous=state.manifest))
 
     return optax.GradientTransformationExtraArgs(init, update)

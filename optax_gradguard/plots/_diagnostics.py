@@ -17,14 +17,13 @@ from optax_gradguard._core.statistics import StatsState
 from optax_gradguard._report.floats import to_float
 from optax_gradguard._report.history import History
 from optax_gradguard._report.search import find_all
-from optax_gradguard._report.stats import GradStats, measure_stats, read_stats
+from optax_gradguard._report.stats import HIGH_VANISHING, GradStats, measure_stats, read_stats
 from optax_gradguard.plots import _by_layer, _heatmaps, _over_time
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _DEFAULT_THRESHOLD = 1e-6
-_HIGH_VANISHING = 0.99
 _COLUMNS = {
     "mean_abs": "mean_abs_grad",
     "max_abs": "max_abs_grad",
@@ -221,7 +220,7 @@ def _summarize(stats: GradStats) -> dict[str, Any]:
         },
         "overall": {
             "avg_vanishing_frac": math.fsum(fractions.values()) / max(len(fractions), 1),
-            "layers_with_high_vanishing": [p for p, x in fractions.items() if x > _HIGH_VANISHING],
+            "layers_with_high_vanishing": [p for p, x in fractions.items() if x > HIGH_VANISHING],
             "threshold": stats.threshold,
         },
     }
@@ -234,7 +233,7 @@ def _describe(record: _Record) -> str:
     line = (
         f"step {record.step}: loss {record.loss:.4g}, "
         f"vanishing fraction {overall['avg_vanishing_frac']:.3g}, "
-        f"{len(high)} of {len(record.stats)} leaves above {_HIGH_VANISHING}"
+        f"{len(high)} of {len(record.stats)} leaves above {HIGH_VANISHING}"
     )
     line += f": {list_paths(high, 2)}" if high else ""
     return line + (f"; NaN or Inf in {list_paths(bad, 2)}" if bad else "")

@@ -8,10 +8,9 @@ import numpy as np
 
 from optax_gradguard._core.patterns import list_paths
 from optax_gradguard._report.history import History
+from optax_gradguard._report.stats import HIGH_VANISHING
 from optax_gradguard.writers._counting import nonfinite_losses, skip_count
 from optax_gradguard.writers._run import Run
-
-_HIGH_FRACTION = 0.99
 
 
 class Finding(NamedTuple):
@@ -165,9 +164,9 @@ def _vanishing(history: History, counts: np.ndarray) -> Iterator[Finding]:
 def _vanishing_elements(history: History) -> Iterator[Finding]:
     if history.vanishing_frac is None:
         return
-    marks = (history.vanishing_frac > _HIGH_FRACTION) & ~history.vanishing
+    marks = (history.vanishing_frac > HIGH_VANISHING) & ~history.vanishing
     if marks.any():
-        start = f"Over {_HIGH_FRACTION:.0%} of the elements were under the threshold in"
+        start = f"Over {HIGH_VANISHING:.0%} of the elements were under the threshold in"
         yield _first_vanishing(history, marks, marks.sum(axis=0), "Vanishing elements", start)
 
 
