@@ -44,3 +44,10 @@ def concrete_number(value: Any) -> float | None:
     if not known or isinstance(value, jax.core.Tracer):
         return None
     return float(np.asarray(value))
+
+
+def require_state(state: Any, kind: Any, maker: str, remedy: str = "") -> None:
+    """Refuses a state that is not of the `kind` which `maker` gives."""
+    if not isinstance(state, kind):
+        problem = f"`state` is a {type(state).__name__}, not what {maker} made."
+        raise TypeError(f"{problem} {remedy}".rstrip())

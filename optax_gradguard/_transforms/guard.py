@@ -9,6 +9,7 @@ import optax
 
 from optax_gradguard._core.adaptive import adaptive
 from optax_gradguard._core.bounds import Bound, Limit
+from optax_gradguard._core.checks import require_state
 from optax_gradguard._core.devices import AxisName
 from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.rows import Rows
@@ -99,12 +100,13 @@ def guard_anomalous_norms(
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, Any]:
-        if not isinstance(state, GuardState):
-            raise TypeError(
-                f"`state` is a {type(state).__name__}, not what the guard's `init` made. "
-                "To guard a run that was saved without it, use "
-                "`tx.init(params)._replace(inner_state=state)`."
-            )
+        require_state(
+            state,
+            GuardState,
+            "the guard's `init`",
+            "To guard a run that was saved without it, use "
+            "`tx.init(params)._replace(inner_state=state)`.",
+        )
         found = monitor.inspect(updates, state, params)
 
         with jax.named_scope("gradguard_act"):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_gradguard._core.checks import check_count, check_number, require_static
+from optax_gradguard._core.checks import check_count, check_number, require_state, require_static
 from optax_gradguard._core.devices import after_all, varying_axes
 from optax_gradguard._core.manifest import rows_at_update, write_manifest
 from optax_gradguard._core.patterns import Pattern, alternatives, list_paths
@@ -114,10 +114,7 @@ def _bins(state: StatsState) -> int:
 
 
 def _require_fit(state: Any, bins: int) -> None:
-    if not isinstance(state, StatsState):
-        raise TypeError(
-            f"`state` is a {type(state).__name__}, not what the `init` of `track_grad_stats` made."
-        )
+    require_state(state, StatsState, "the `init` of `track_grad_stats`")
     if _bins(state) != bins:
         raise ValueError(
             f"The state was made with histogram_bins={_bins(state)}, but this transformation has "

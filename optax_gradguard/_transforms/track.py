@@ -5,8 +5,10 @@ from typing import Any
 import optax
 
 from optax_gradguard._core.bounds import Bound
+from optax_gradguard._core.checks import require_state
 from optax_gradguard._core.devices import AxisName
 from optax_gradguard._core.patterns import Pattern
+from optax_gradguard._core.state import GuardState, TrackState
 from optax_gradguard._transforms.monitor import Monitor
 
 
@@ -51,6 +53,7 @@ def track_grad_norms(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, Any]:
         del extra_args
+        require_state(state, TrackState | GuardState, "the `init` of `track_grad_norms`")
         return updates, monitor.record(state, monitor.inspect(updates, state, params))
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -100,6 +100,11 @@ def test_the_wrong_state_is_refused():
         tx.update(PARAMS, gg.guard_anomalous_norms(optax.adam(0.1), history=3).init(PARAMS))
 
 
+def test_the_tracker_refuses_another_optimizers_state():
+    with pytest.raises(TypeError, match="not what the `init` of `track_grad_norms` made"):
+        gg.track_grad_norms().update(PARAMS, optax.adam(0.1).init(PARAMS))
+
+
 def test_axis_name_needs_shard_map():
     tx = gg.track_grad_norms(axis_name="x")
     state = tx.init(jnp.ones(2))
