@@ -32,7 +32,7 @@ def six_sigma_skip(inner: Transformation, window: int = 128, sigmas: float = 6.0
     """Skips a step whose global norm is over mean + 6 sigma of the last 128, once 64 are known.
 
     A norm that is not finite is skipped at any time and kept out of the window, which is the
-    reading most favourable to the rule.
+    reading most favourable to the rule. Its sources also clip the global norm, so `inner` should.
     """
 
     def init(params: Any) -> Any:
@@ -113,7 +113,7 @@ METHODS: dict[str, Callable[[Transformation], Any]] = {
     UNPROTECTED: lambda inner: inner,
     "clip": _clip,
     "finite+clip": lambda inner: optax.apply_if_finite(_clip(inner), max_consecutive_errors=100),
-    "6 sigma": six_sigma_skip,
+    "6 sigma": lambda inner: six_sigma_skip(_clip(inner)),
     "ZClip": lambda inner: optax.chain(zclip(), inner),
     "AdaGC": lambda inner: optax.chain(adagc(), inner),
     OURS: gg.guard_anomalous_norms,

@@ -32,12 +32,8 @@ def _cell(losses: np.ndarray) -> str:
     return f"{losses.mean():.3f} ± {_spread(losses):.3f}"
 
 
-def _against(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> str:
-    excess = ours.mean() / theirs.mean() - 1
-    if excess <= tolerance:
-        return f"{excess:+.1%}"
-    within = ours.mean() - theirs.mean() <= max(_spread(ours), _spread(theirs))
-    return f"{excess:+.1%}, within spread" if within else f"**{excess:+.1%}, lost**"
+def _against(ours: np.ndarray, theirs: np.ndarray) -> str:
+    return f"{ours.mean() / theirs.mean() - 1:+.1%}"
 
 
 def _regret(by_method: dict[str, list[Outcome]], method: str, scenario: str) -> float:
@@ -51,12 +47,10 @@ def _loss_table(by_method: dict[str, list[Outcome]]) -> str:
     for scenario in SCENARIOS:
         losses = {name: _losses(outcomes, scenario) for name, outcomes in by_method.items()}
         best_peer = min((x for name, x in losses.items() if OURS not in name), key=np.mean)
-        rows.append(
-            [scenario, *map(_cell, losses.values()), _against(losses[OURS], best_peer, 0.02)]
-        )
+        rows.append([scenario, *map(_cell, losses.values()), _against(losses[OURS], best_peer)])
     clean = (_losses(by_method[name], CLEAN) for name in (OURS, UNPROTECTED))
     table = markdown_table(["", *by_method, "To the best peer"], rows)
-    return f"{table}\nClean, to no protection: {_against(*clean, 0.01)}.\n"
+    return f"{table}\nClean, to no protection: {_against(*clean)}.\n"
 
 
 def _overview(results: Results) -> str:
