@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from optax_gradguard._core.adaptive import adaptive
-from optax_gradguard._report.history import History
-from optax_gradguard._report.oneoff import (
+from optax_gradguard._measure.adaptive import adaptive
+from optax_gradguard._run.history import History
+from optax_gradguard._run.oneoff import (
     compute_grad_report,
     flag_anomalous_norms,
     grad_norms,
     select_by_path,
 )
-from optax_gradguard._report.reading import (
+from optax_gradguard._run.reading import (
     find_state,
     read_flagged,
     read_history,
@@ -19,8 +19,8 @@ from optax_gradguard._report.reading import (
     read_report,
     read_reports,
 )
-from optax_gradguard._report.report import Report, StuckError
-from optax_gradguard._report.stats import read_stats
+from optax_gradguard._run.report import Report, StuckError
+from optax_gradguard._run.stats import read_stats
 from optax_gradguard._transforms.guard import guard_anomalous_norms
 from optax_gradguard._transforms.stats import track_grad_stats
 from optax_gradguard._transforms.track import track_grad_norms

@@ -9,14 +9,14 @@ import rich.console
 import rich.progress
 
 import optax_gradguard
-from optax_gradguard._core.patterns import printable
+from optax_gradguard._run.run import Run
+from optax_gradguard._storage.checkpoint import read_checkpoint
+from optax_gradguard._storage.format import local_path
+from optax_gradguard._storage.loading import read_log
+from optax_gradguard._text.escaping import printable
+from optax_gradguard._views.page import render_page, require_page_extras
+from optax_gradguard._views.terminal import print_summary
 from optax_gradguard.metrics import BaseProgressBar, JSONProgressBar, RichProgressBar
-from optax_gradguard.writers._checkpoint import read_checkpoint
-from optax_gradguard.writers._format import local_path
-from optax_gradguard.writers._loading import read_log
-from optax_gradguard.writers._page import render_page, require_page_extras
-from optax_gradguard.writers._run import Run
-from optax_gradguard.writers._terminal import print_summary
 
 _SMALLEST_LOG_WITH_PROGRESS = 16 * 2**20
 

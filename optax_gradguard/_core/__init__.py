@@ -1,1 +1,1 @@
-"""Pure, jit-safe building blocks. Nothing here imports the rest of the package."""
+"""What device and host code both need: paths, patterns, rows, states, the manifest and checks."""

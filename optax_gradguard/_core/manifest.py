@@ -14,8 +14,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._core.patterns import Pattern, list_paths
+from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.rows import Rows, row_paths
+from optax_gradguard._text.escaping import list_paths
 
 FORMAT_VERSION = 1
 _TAG = b"ggrd"

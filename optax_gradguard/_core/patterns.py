@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+from optax_gradguard._text.escaping import list_paths
+
 Pattern = str | re.Pattern[str] | Sequence[str | re.Pattern[str]]
 """A glob over the whole path, a compiled regex (`search`), or a list of either."""
 
@@ -91,14 +93,3 @@ def require_matches(
             f"The pattern {part!r} in `{argument}` matches no leaf. The closest paths are "
             f"{list_paths(closest)}. A glob must cover the whole path: try '*name*'."
         )
-
-
-def printable(text: str) -> str:
-    """Escapes control characters, so that a user's text stays text in a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def list_paths(paths: Sequence[str], limit: int = 5) -> str:
-    """Joins the first few paths for a message."""
-    shown = ", ".join(printable(path) or "(root)" for path in paths[:limit])
-    return shown + (f" and {len(paths) - limit} more" if len(paths) > limit else "")

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_gradguard._core.paths import Keys, flatten_with_keys, has_norm
-from optax_gradguard._core.patterns import Pattern, list_paths, matcher, require_matches
+from optax_gradguard._core.patterns import Pattern, matcher, require_matches
+from optax_gradguard._text.escaping import list_paths
 
 
 def row_paths(path: str, layers: int | None) -> list[str]:

@@ -1,1 +1,1 @@
-"""The gradient transformations. They run on the device and import only `_core`."""
+"""The gradient transformations. They run on the device, and import no host code."""

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_gradguard._core.adaptive import adaptive
-from optax_gradguard._core.bounds import Bound, Limit
 from optax_gradguard._core.checks import require_state
-from optax_gradguard._core.devices import AxisName
 from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.state import Action, GuardState, Interventions
+from optax_gradguard._jax.devices import AxisName
+from optax_gradguard._measure.adaptive import adaptive
+from optax_gradguard._measure.bounds import Bound, Limit
 from optax_gradguard._transforms.masks import masked_rows
 from optax_gradguard._transforms.monitor import Monitor
 from optax_gradguard._transforms.policy import Decision, Policy

@@ -7,8 +7,9 @@ import jax.core
 import numpy as np
 
 from optax_gradguard._core.paths import flatten_with_keys
-from optax_gradguard._core.patterns import is_pattern, list_paths
+from optax_gradguard._core.patterns import is_pattern
 from optax_gradguard._core.rows import Leaf, Rows
+from optax_gradguard._text.escaping import list_paths
 
 _EXPECTED = "`mask` takes a pattern, a tree of booleans, or a function from params to such a tree"
 

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_gradguard._core.bounds import BASELINE_FIELDS, Bound, Side, require_ordered
 from optax_gradguard._core.checks import check_count, require_static
-from optax_gradguard._core.devices import AxisName
 from optax_gradguard._core.manifest import rows_at_update, write_manifest
-from optax_gradguard._core.norms import check_ord, combine_norms, row_norms
 from optax_gradguard._core.patterns import Pattern, alternatives
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.state import GuardState, Ledger, Ring, TrackState, fresh_ring
-from optax_gradguard._core.verdicts import Verdicts, judge
+from optax_gradguard._jax.devices import AxisName
+from optax_gradguard._measure.bounds import BASELINE_FIELDS, Bound, Side, require_ordered
+from optax_gradguard._measure.norms import check_ord, combine_norms, row_norms
+from optax_gradguard._measure.verdicts import Verdicts, judge
 
 
 class Findings(NamedTuple):

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_gradguard._core.bounds import Limit, check_limit, limit_at
-from optax_gradguard._core.devices import on_one_cpu
-from optax_gradguard._core.norms import combine_norms
 from optax_gradguard._core.rows import Leaf, Rows
 from optax_gradguard._core.state import Action
+from optax_gradguard._jax.devices import on_one_cpu
+from optax_gradguard._measure.bounds import Limit, check_limit, limit_at
+from optax_gradguard._measure.norms import combine_norms
 from optax_gradguard._transforms.masks import masked_rows
 from optax_gradguard._transforms.monitor import Findings, Monitor
 

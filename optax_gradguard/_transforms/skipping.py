@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from optax_gradguard._core.jaxprs import run_equation
 from optax_gradguard._core.paths import Keys, flatten_with_keys
 from optax_gradguard._core.rows import Leaf, Rows
+from optax_gradguard._jax.jaxprs import run_equation
 
 Gate = Callable[[Any], Any]
 

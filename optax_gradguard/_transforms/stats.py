@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from optax_gradguard._core.checks import check_count, check_number, require_state, require_static
-from optax_gradguard._core.devices import after_all, varying_axes
 from optax_gradguard._core.manifest import rows_at_update, write_manifest
-from optax_gradguard._core.patterns import Pattern, alternatives, list_paths
+from optax_gradguard._core.patterns import Pattern, alternatives
 from optax_gradguard._core.rows import Rows
-from optax_gradguard._core.statistics import StatsState, no_statistics, row_statistics
+from optax_gradguard._core.statistics import StatsState
+from optax_gradguard._jax.devices import after_all, varying_axes
+from optax_gradguard._measure.statistics import no_statistics, row_statistics
+from optax_gradguard._text.escaping import list_paths
 
 _STATIC_ARGS = ("histogram_bins", "every")
 

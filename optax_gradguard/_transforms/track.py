@@ -4,11 +4,11 @@ from typing import Any
 
 import optax
 
-from optax_gradguard._core.bounds import Bound
 from optax_gradguard._core.checks import require_state
-from optax_gradguard._core.devices import AxisName
 from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.state import GuardState, TrackState
+from optax_gradguard._jax.devices import AxisName
+from optax_gradguard._measure.bounds import Bound
 from optax_gradguard._transforms.monitor import Monitor
 
 

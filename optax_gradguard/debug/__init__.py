@@ -1,8 +1,8 @@
 """Finding out why: the origin of a NaN, a probe for bad values, and the profiler."""
 
-from optax_gradguard.debug._find import find_nan_origin
 from optax_gradguard.debug._observe import observe_nonfinite
-from optax_gradguard.debug._origin import NanOrigin
+from optax_gradguard.debug._origins.find import find_nan_origin
+from optax_gradguard.debug._origins.origin import NanOrigin
 from optax_gradguard.debug._profile import profile_call
 
 __all__ = ["NanOrigin", "find_nan_origin", "observe_nonfinite", "profile_call"]

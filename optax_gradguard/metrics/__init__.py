@@ -1,6 +1,6 @@
 """What a training loop reports: histograms, running means, throughput and progress."""
 
-from optax_gradguard._core.histograms import MetricsHistogram
+from optax_gradguard._measure.histograms import MetricsHistogram
 from optax_gradguard.metrics._progress.base import BaseProgressBar, NullProgressBar
 from optax_gradguard.metrics._progress.drawn import MetricsColumn, RichProgressBar, TqdmProgressBar
 from optax_gradguard.metrics._progress.factory import create_progress_bar

@@ -9,10 +9,10 @@ import jax
 import jax.core
 
 from optax_gradguard._core.checks import check_count
-from optax_gradguard._core.histograms import MetricsHistogram, histograms_of
 from optax_gradguard._core.paths import flatten_with_keys, has_norm
-from optax_gradguard._core.patterns import list_paths
-from optax_gradguard._report.stats import measure_histograms
+from optax_gradguard._measure.histograms import MetricsHistogram, histograms_of
+from optax_gradguard._run.stats import measure_histograms
+from optax_gradguard._text.escaping import list_paths
 
 
 def compute_weight_stats(

@@ -9,15 +9,16 @@ import jax.core
 import numpy as np
 
 from optax_gradguard._core.checks import check_count, check_number
-from optax_gradguard._core.norms import row_norms
-from optax_gradguard._core.patterns import Pattern, alternatives, list_paths
+from optax_gradguard._core.patterns import Pattern, alternatives
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.state import Verdict
 from optax_gradguard._core.statistics import StatsState
-from optax_gradguard._report.floats import to_float
-from optax_gradguard._report.history import History
-from optax_gradguard._report.search import find_all
-from optax_gradguard._report.stats import HIGH_VANISHING, GradStats, measure_stats, read_stats
+from optax_gradguard._measure.norms import row_norms
+from optax_gradguard._run.finding import find_all
+from optax_gradguard._run.floats import to_float
+from optax_gradguard._run.history import History
+from optax_gradguard._run.stats import HIGH_VANISHING, GradStats, measure_stats, read_stats
+from optax_gradguard._text.escaping import list_paths
 from optax_gradguard.plots import _by_layer, _heatmaps, _over_time
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from optax_gradguard._core.extras import import_extra
-from optax_gradguard._core.patterns import list_paths, printable
+from optax_gradguard._extras import import_extra
+from optax_gradguard._text.escaping import list_paths, printable
 
 NONFINITE = "NaN or Inf"
 ZERO = "exactly 0"

@@ -1,7 +1,7 @@
 """Logs of a run: JSON Lines for the report page, and TensorBoard."""
 
+from optax_gradguard._storage.loading import load_history
 from optax_gradguard.writers._jsonl import JsonlWriter
-from optax_gradguard.writers._loading import load_history
 from optax_gradguard.writers._tensorboard import TensorBoardWriter
 
 __all__ = ["JsonlWriter", "TensorBoardWriter", "load_history"]

@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from optax_gradguard._core.patterns import printable
-from optax_gradguard._report.history import History
-from optax_gradguard._report.report import Report
-from optax_gradguard.writers import _format
-from optax_gradguard.writers._run import STATISTICS, VERDICTS, Totals
+from optax_gradguard._run.history import History
+from optax_gradguard._run.report import Report
+from optax_gradguard._run.run import STATISTICS, VERDICTS, Totals
+from optax_gradguard._storage import format as _format
+from optax_gradguard._text.escaping import printable
 from optax_gradguard.writers._writer import Entry, Writer
 
 

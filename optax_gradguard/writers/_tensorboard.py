@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_gradguard._core.extras import import_extra
-from optax_gradguard._report.history import History
-from optax_gradguard._report.report import Report
-from optax_gradguard._report.scalars import scalar_names, scalar_prefix
-from optax_gradguard.writers._run import VERDICTS
+from optax_gradguard._extras import import_extra
+from optax_gradguard._run.history import History
+from optax_gradguard._run.report import Report
+from optax_gradguard._run.run import VERDICTS
+from optax_gradguard._run.scalars import scalar_names, scalar_prefix
 from optax_gradguard.writers._writer import Entry, Writer
 
 _FLUSH_SECONDS = 5

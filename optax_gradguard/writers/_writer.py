@@ -13,9 +13,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._report.history import History
-from optax_gradguard._report.report import Report
-from optax_gradguard.writers._run import STATISTICS, one_step
+from optax_gradguard._run.history import History
+from optax_gradguard._run.report import Report
+from optax_gradguard._run.run import STATISTICS, one_step
 
 _REMEMBERED_STEPS = 10_000
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from optax_gradguard._core import reductions
+from optax_gradguard._measure import reductions
 from optax_gradguard.metrics import MetricsHistogram, compute_weight_stats
 
 LARGEST = float(np.finfo(np.float32).max)

@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import optax_gradguard as gg
-from optax_gradguard._core import reductions
+from optax_gradguard._measure import reductions
 from tests.support import assert_same_bits
 
 RNG = np.random.default_rng(0)

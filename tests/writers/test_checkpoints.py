@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optax_gradguard as gg
-from optax_gradguard.writers._checkpoint import read_checkpoint
+from optax_gradguard._storage.checkpoint import read_checkpoint
 from tests.support import finish, start_python
 from tests.writers.runs import assert_same_history, ring, states
 

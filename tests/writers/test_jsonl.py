@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import optax_gradguard as gg
-from optax_gradguard.writers import JsonlWriter, _format
+from optax_gradguard._storage import format as _format
+from optax_gradguard.writers import JsonlWriter
 from tests.writers.runs import (
     HEADER,
     NORMS,

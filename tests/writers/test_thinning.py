@@ -1,6 +1,6 @@
 import numpy as np
 
-from optax_gradguard.writers._thinning import thin_grid, thin_line, thin_marks
+from optax_gradguard._views.thinning import thin_grid, thin_line, thin_marks
 from tests.writers.runs import history_of
 
 

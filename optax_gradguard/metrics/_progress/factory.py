@@ -9,8 +9,8 @@ import rich.console
 import rich.progress
 
 from optax_gradguard._core.checks import check_count
-from optax_gradguard._core.extras import import_extra
-from optax_gradguard._core.patterns import printable
+from optax_gradguard._extras import import_extra
+from optax_gradguard._text.escaping import printable
 from optax_gradguard.metrics._progress.base import BaseProgressBar, NullProgressBar
 from optax_gradguard.metrics._progress.drawn import (
     MetricsColumn,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from optax_gradguard._core.patterns import printable
+from optax_gradguard._text.escaping import printable
 
 
 def check_names(names: Sequence[str] | None) -> tuple[str, ...] | None:

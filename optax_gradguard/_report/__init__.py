@@ -1,1 +1,0 @@
-"""Reading states and gradients on the host. Imports only `_core`."""

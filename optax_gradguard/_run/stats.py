@@ -1,0 +1,136 @@
+"""From the state of `track_grad_stats`, or gradients at hand, to plain Python values."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_gradguard._core.manifest import read_manifest
+from optax_gradguard._core.patterns import Pattern, matcher
+from optax_gradguard._core.rows import Rows
+from optax_gradguard._core.statistics import StatsState
+from optax_gradguard._measure.binning import Binned
+from optax_gradguard._measure.histograms import MetricsHistogram, unpack
+from optax_gradguard._measure.statistics import row_statistics
+from optax_gradguard._run.finding import Index, fetch, find_all, only_one
+
+HIGH_VANISHING = 0.99
+"""A leaf is singled out when more than this fraction of its elements vanish."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class GradStats(Mapping[str, dict[str, Any]]):
+    """The element statistics of one step, as a mapping from path. Made by `read_stats`.
+
+    Each value is a dict of `"mean_abs_grad"`, `"max_abs_grad"` and `"vanishing_frac"`, and of a
+    `MetricsHistogram` under `"histogram"` if those are kept. The mean and the maximum are NaN or
+    Inf for a leaf that holds one, and all three numbers are 0 for an empty leaf.
+
+    Attributes:
+        step: The update at which they were taken, counted from 1. At 0 the mapping is empty.
+        steps_seen: The updates so far, which with `every` may be more.
+        threshold: The threshold with which they were taken.
+        stacked: The paths that are layers of a stacked leaf.
+    """
+
+    step: int
+    steps_seen: int
+    threshold: float
+    stacked: frozenset[str]
+    _leaves: dict[str, dict[str, Any]]
+
+    def __getitem__(self, path: str) -> dict[str, Any]:
+        return self._leaves[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._leaves)
+
+    def __len__(self) -> int:
+        return len(self._leaves)
+
+    def __repr__(self) -> str:
+        return (
+            f"<GradStats: step {self.step}, {len(self)} {'leaf' if len(self) == 1 else 'leaves'}>"
+        )
+
+    def select(self, pattern: Pattern) -> "GradStats":
+        """Keeps the leaves that match."""
+        kept = {path: self[path] for path in filter(matcher(pattern, self.stacked), self)}
+        return dataclasses.replace(self, stacked=self.stacked.intersection(kept), _leaves=kept)
+
+
+def read_stats(opt_state: Any, *, index: Index = None) -> GradStats:
+    """Reads the latest statistics of `track_grad_stats`, in one small transfer from the device.
+
+    Args:
+        opt_state: Anything that `find_state` searches.
+        index: The member to read, if the state has batch axes and its members differ.
+
+    Returns:
+        A mapping from path to that leaf's statistics. Its `step` says when they were taken.
+
+    Examples:
+        >>> tx = gg.track_grad_stats(every=2)
+        >>> opt_state = tx.init({"w": jnp.zeros(())})
+        >>> for value in [1.0, 2.0, 3.0, 4.0]:
+        ...     _, opt_state = tx.update({"w": jnp.array(value)}, opt_state)
+        >>> stats = gg.read_stats(opt_state)
+        >>> stats.step, stats["['w']"]["max_abs_grad"]
+        (3, 3.0)
+    """
+    state: Any = fetch(only_one(find_all(opt_state, StatsState), "`track_grad_stats`"), index)
+    manifest, step = read_manifest(state.manifest), int(state.measured_at)
+    if step and max(len(manifest.paths), 1) != len(state.mean_abs):
+        raise ValueError(
+            f"The state names {len(manifest.paths)} leaves but holds the statistics of "
+            f"{len(state.mean_abs)}. Restore all of its fields from one checkpoint."
+        )
+    # Through its shortest decimal, so that a float32 1e-6 reads as 1e-6.
+    threshold = float(str(state.threshold_used))
+    leaves = _by_path(manifest.paths if step else (), state)
+    stacked = manifest.stacked.intersection(leaves)
+    return GradStats(step, int(state.steps_seen), threshold, stacked, leaves)
+
+
+def measure_stats(rows: Rows, threshold: float) -> GradStats:
+    """Measures gradients at hand, with the routine of `track_grad_stats`. They have no step."""
+    limit = jnp.asarray(threshold, rows.dtype)
+    found = row_statistics(rows.values, limit, layers=rows.layers, bins=0, dtype=rows.dtype)
+    leaves = _by_path(rows.paths, jax.device_get(found))
+    return GradStats(0, 0, float(threshold), frozenset(rows.stacked), leaves)
+
+
+def measure_histograms(leaves: Sequence[Any], bins: int) -> list[MetricsHistogram]:
+    """A histogram of each array at hand, on the host.
+
+    They leave the device packed: XLA takes a minute to compile thousands of small results.
+    """
+    if not leaves:
+        return []
+    # The arrays are concrete, but the caller may be inside `jit`.
+    with jax.ensure_compile_time_eval():
+        dtype = Rows(list(leaves)).dtype
+        layers = (None,) * len(leaves)
+        found = row_statistics(leaves, np.zeros((), dtype), layers=layers, bins=bins, dtype=dtype)
+    return _histograms(jax.device_get(found))
+
+
+def _histograms(found: Any) -> list[MetricsHistogram]:
+    parts = zip(found.bin_counts, found.bin_edges, found.bin_summary, strict=True)
+    return [unpack(Binned(*row)) for row in parts]
+
+
+def _by_path(paths: Sequence[str], found: Any) -> dict[str, dict[str, Any]]:
+    # Divided here, in float64, so that 99 of 100 is 0.99 and not a little more.
+    fractions = found.vanishing_counts.astype(np.float64) / np.maximum(found.sizes, 1)
+    columns = {
+        "mean_abs_grad": found.mean_abs.tolist(),
+        "max_abs_grad": found.max_abs.tolist(),
+        "vanishing_frac": np.minimum(fractions, 1).tolist(),
+    }
+    if found.bin_edges.shape[-1] > 1:
+        columns["histogram"] = _histograms(found)
+    return {path: {name: x[i] for name, x in columns.items()} for i, path in enumerate(paths)}

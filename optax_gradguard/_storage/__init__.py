@@ -1,0 +1,1 @@
+"""Logs and checkpoints: their format, and reading and appending."""

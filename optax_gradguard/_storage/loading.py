@@ -1,0 +1,107 @@
+"""Reading a log file, line by line."""
+
+import codecs
+import gzip
+import io
+import os
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from optax_gradguard._run.history import History
+from optax_gradguard._run.run import Run
+from optax_gradguard._storage import format as _format
+from optax_gradguard._storage.records import Records
+from optax_gradguard._text.escaping import printable
+
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def load_history(path: str | os.PathLike[str]) -> History:
+    """Reads back all that a `JsonlWriter` wrote.
+
+    The later record of a repeated step wins. If the paths changed on a resume, the history has
+    all of them, with NaN where one was not recorded. A last line that was cut off is left out,
+    with a warning.
+
+    Args:
+        path: The log. It may be compressed with gzip.
+
+    Raises:
+        ValueError: If a line is damaged, is over 32 MiB long or is nested over 32 levels deep, or
+            if the log has a newer format. The message names the line.
+
+    Examples:
+        >>> tx = gg.track_grad_norms(history=8)
+        >>> opt_state = tx.init({"w": jnp.zeros(())})
+        >>> for norm in [1.0, jnp.inf, jnp.nan]:
+        ...     _, opt_state = tx.update({"w": jnp.array(norm)}, opt_state)
+        >>> with gg.writers.JsonlWriter("ring.jsonl") as writer:
+        ...     writer.write(gg.read_history(opt_state))
+        >>> gg.load_history("ring.jsonl").norms.tolist()
+        [[1.0], [inf], [nan]]
+    """
+    run = read_log(_format.local_path(path, "path"))
+    for note in run.notes:
+        warnings.warn(f"{printable(str(path))}: {note}", stacklevel=2)
+    return run.history
+
+
+def read_log(path: Path, on_progress: Callable[[int], None] = lambda count: None) -> Run:
+    """Reads a log. `on_progress` is told how many more bytes have been read."""
+    name = printable(str(path))
+    if path.is_dir():
+        raise IsADirectoryError(f"{name} is a folder. Pass the file that a JsonlWriter wrote.")
+    records = Records()
+    cut: tuple[int, ValueError] | None = None
+    for number, line in enumerate(_lines(path, on_progress), start=1):
+        if len(line) <= _format.LONGEST_LINE and not line.lstrip(_format.BLANK):
+            continue
+        if cut is not None:
+            raise _refusal(name, *cut, records.has_header)
+        try:
+            records.add(_format.parse_line(line))
+        except _format.CutOffError as error:
+            cut = number, error
+        except ValueError as error:
+            raise _refusal(name, number, error, records.has_header) from None
+    if not records.has_header:
+        state = "ends inside its first line" if cut else "is empty"
+        raise ValueError(f"{name} {state}: no step has been written to it.")
+    return records.finish([f"Line {cut[0]}, the last, was cut off and is left out."] if cut else [])
+
+
+def _refusal(name: str, number: int, error: ValueError, has_header: bool) -> ValueError:
+    advice = " Mend or delete that line." if has_header else " Pass a log from a JsonlWriter."
+    advice = "" if isinstance(error, _format.NewerFormatError) else advice
+    return ValueError(f"{name}, line {number} {error}.{advice}")
+
+
+def _lines(path: Path, on_progress: Callable[[int], None]) -> Iterator[str]:
+    """The lines of a file, however it was saved, never holding more than the longest allowed."""
+    with path.open("rb") as raw:
+        try:
+            data = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            start = data.peek(4)
+            encoding = next((e for bom, e in _ENCODINGS.items() if start.startswith(bom)), "utf-8")
+            with io.TextIOWrapper(data, encoding) as text:
+                lines = iter(lambda: text.readline(_format.LONGEST_LINE + 1), "")
+                done = 0
+                for line in lines:
+                    yield line
+                    if raw.seekable() and (position := raw.tell()) > done:
+                        on_progress(position - done)
+                        done = position
+        except UnicodeError:
+            raise ValueError(
+                f"{printable(str(path))} is not UTF-8 text. Pass a log from a JsonlWriter, or "
+                "save it again as UTF-8."
+            ) from None
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"{printable(str(path))} is a damaged gzip file: {error}.") from None

@@ -1,0 +1,1 @@
+"""A run as text for a terminal, and as a page."""

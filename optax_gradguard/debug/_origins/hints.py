@@ -1,0 +1,215 @@
+"""The likely cause of each kind of fault, and its usual cure."""
+
+import cmath
+
+from optax_gradguard.debug._origins.elements import NAN
+from optax_gradguard.debug._origins.operation import Operation
+
+_DOUBLE_WHERE = "jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0)"
+
+NORM_AT_ZERO = (
+    "The norm of a zero vector has no derivative. Use optax.safe_norm(x, min_norm=1e-6), which "
+    "is also safe to divide by."
+)
+NO_SPREAD = (
+    "The standard deviation of equal values has no derivative. Use jnp.sqrt(jnp.var(x) + 1e-6)."
+)
+ROOT_AT_ZERO = (
+    "At zero a root has an infinite slope, and no reciprocal. Add a small epsilon, as in "
+    "jnp.sqrt(x + 1e-12), or use optax.safe_norm(x, min_norm=1e-6) if it is a norm."
+)
+NEGATIVE_ROOT = (
+    "A root or fractional power of a negative number is NaN. If rounding made it negative, clamp "
+    "it first with jnp.maximum(x, 1e-12); for a signed power use jnp.sign(x) * jnp.abs(x) ** p."
+)
+POWER_BASE = (
+    "The derivative of x ** p with respect to p takes log(x), which needs x > 0. Clamp the base "
+    "with jnp.maximum(x, 1e-12)."
+)
+LOG = (
+    "A log needs a positive argument. For probabilities, stay in log space with "
+    "jax.nn.log_softmax or jax.nn.log_sigmoid; otherwise clamp with jnp.maximum(x, 1e-12)."
+)
+DIVISION = (
+    "This is a division by zero. Keep the denominator away from it: add a small epsilon, use "
+    "jnp.maximum(count, 1) for a count, or optax.safe_norm(x, min_norm=1e-6) for a norm."
+)
+EDGE_OF_DOMAIN = (
+    "arccos, arcsin and arctanh have an infinite slope at 1 and -1, and are NaN beyond. Clip to "
+    "just inside, with jnp.clip(x, -1 + 1e-6, 1 - 1e-6): clipping to 1 itself is not enough."
+)
+ARCCOSH = (
+    "arccosh has an infinite slope at 1, and is NaN below. Clamp with jnp.maximum(x, 1 + 1e-6)."
+)
+ANGLE_AT_ORIGIN = (
+    "The angle of the point (0, 0) has no derivative. Move that point first, as in "
+    "jnp.arctan2(y, jnp.where((x == 0) & (y == 0), 1.0, x))."
+)
+HALF_OVERFLOW = (
+    "The result overflows float16, whose largest value is 65504. Compute this step in float32, "
+    "with x.astype(jnp.float32), or use bfloat16, which has the range of float32."
+)
+HALF_GRADIENT_OVERFLOW = (
+    "The gradient overflows float16, whose largest value is 65504. Lower the loss scale if there "
+    "is one, or compute this step in float32 or bfloat16."
+)
+HALF_EPSILON = "In half precision an epsilon can round away, so do this step in float32."
+NARROW_CAST = (
+    "The value is too large for the dtype that it is cast to. Scale or clip it to within "
+    "jnp.finfo(dtype).max first."
+)
+EXP_OVERFLOW = (
+    "An exponential overflows. Use a form that cannot: jax.nn.logsumexp, jax.nn.softmax, "
+    "jax.nn.softplus or jax.nn.sigmoid. Otherwise clip the exponent, or use float64."
+)
+OVERFLOW = (
+    "The result is too large for its dtype. Values that grow at every step or layer need "
+    "normalising, or a smaller step size. If they are meant to be this large, use float64."
+)
+EXPLODING_GRADIENT = (
+    "The gradient grows on its way back until it overflows, as it does through many steps or "
+    "layers that each amplify it. Use smaller weights, normalise between the steps, or cut the "
+    "chain with jax.lax.stop_gradient."
+)
+MASKED_SOFTMAX = (
+    "Every entry of a softmax row is masked with -inf, as for a query that is all padding, so it "
+    "computes -inf - (-inf). Mask with a large finite number, such as jnp.finfo(dtype).min / 2."
+)
+CONSTANT_INF = (
+    "An infinite constant, such as a mask, met a zero or another infinity. Use a large finite "
+    "number in its place, or select with jnp.where in place of multiplying."
+)
+REPEATED_EIGENVALUES = (
+    "The derivative of eigenvectors and singular vectors divides by the gaps between the values, "
+    "and two are equal (or a singular value is zero). If you need only the values, use "
+    "jnp.linalg.eigvalsh or svdvals; otherwise add a small, uneven diagonal to split them."
+)
+CHOLESKY = (
+    "The matrix is not positive definite, at least in this precision. Add jitter, as in "
+    "matrix + 1e-4 * jnp.eye(n), or use float64."
+)
+SINGULAR = (
+    "The matrix is singular. Add a ridge, as in matrix + 1e-4 * jnp.eye(n), or use jnp.linalg.pinv."
+)
+OUT_OF_BOUNDS = (
+    "An index is out of bounds, and JAX fills such reads with NaN. Check labels and token ids "
+    "against the size of the array, and replace padding ids with jnp.where(valid, ids, 0)."
+)
+CUSTOM_RULE = (
+    "The function's value is fine, but its custom_jvp or custom_vjp rule is not. Give the rule "
+    "the same guards as the function."
+)
+UNSAFE_BRANCH = (
+    "jnp.where drops this value from the loss, but not from the gradient, where 0 * inf and "
+    f"0 * nan are NaN. Use a double where, which guards the input too: {_DOUBLE_WHERE}."
+)
+OUTSIDE_DOMAIN = (
+    "The operation, or its derivative, is not defined for these operands. Clamp them to its "
+    f"domain, or guard them with a double where: {_DOUBLE_WHERE}."
+)
+FOREIGN_CODE = (
+    "The value came out of a callback or a kernel, which cannot be stepped through. Call that code "
+    "by itself on these inputs."
+)
+BAD_DATA = (
+    "The data was bad before the call. Drop the sample, or clean it before any arithmetic with "
+    "jnp.nan_to_num(x, posinf=0.0, neginf=0.0): masking the result later leaves the gradient NaN."
+)
+BAD_CAPTURED_ARRAY = f"{BAD_DATA} Pass the array as an argument to see its name here."
+BAD_PARAMETER = (
+    "The parameters were bad before the call, so the fault lies in an earlier step or in their "
+    "initialisation. Restart from finite ones, with the optimizer wrapped in "
+    "guard_anomalous_norms: it skips the first bad step, which you can then replay."
+)
+WRITTEN_NAN = (
+    "A NaN is written here as a fill value, by this line or by a function that it calls on input "
+    "that it cannot handle. Fill with a finite number, or keep such input away from it."
+)
+WRITTEN_INF = (
+    "An infinite constant, such as a mask, reaches the result. Check that no label points at a "
+    "masked entry, or use a large finite number in its place."
+)
+NOT_REPRODUCED = (
+    "The compiled run gave a NaN or an Inf, but a replay of one operation at a time did not "
+    "reproduce it. The compiler fuses and reorders arithmetic, so suspect a value on the edge of a "
+    "domain, such as the root of a difference that should be zero, or a callback or mutable "
+    "reference whose value changes between runs."
+)
+ONLY_WITHOUT_JIT = "Under jit the compiler happens to rewrite this fault away."
+
+_BY_PRIMITIVE = {
+    **dict.fromkeys(("log", "log1p", "log2"), LOG),
+    **dict.fromkeys(("acos", "asin", "atanh", "erf_inv"), EDGE_OF_DOMAIN),
+    **dict.fromkeys(("eig", "eigh", "svd"), REPEATED_EIGENVALUES),
+    **dict.fromkeys(("lu", "qr", "triangular_solve"), SINGULAR),
+    **dict.fromkeys(("pure_callback", "io_callback", "ffi_call", "pallas_call"), FOREIGN_CODE),
+    "xla_pmap": FOREIGN_CODE,
+    "acosh": ARCCOSH,
+    "atan2": ANGLE_AT_ORIGIN,
+    "cholesky": CHOLESKY,
+    "gather": OUT_OF_BOUNDS,
+}
+_CURED_BY_EPSILON = frozenset(
+    {NORM_AT_ZERO, NO_SPREAD, ROOT_AT_ZERO, NEGATIVE_ROOT, POWER_BASE}
+    | {LOG, DIVISION, EDGE_OF_DOMAIN, ARCCOSH}
+)
+_ROOTS = frozenset({"sqrt", "rsqrt", "cbrt", "pow"})
+_EXPONENTIALS = frozenset({"exp", "exp2", "expm1", "sinh", "cosh"})
+_SOFTMAXES = frozenset({"softmax", "softmax_deprecated", "log_softmax", "logsumexp"})
+_SOLVERS = frozenset({"solve", "inv", "det", "slogdet"})
+_POLES = frozenset({"lgamma", "digamma", "polygamma", "tan", "zeta", "rem"})
+
+
+def for_operation(operation: Operation, from_constant_inf: bool, loss_is_finite: bool) -> str:
+    """The hint for an operation that made a bad value."""
+    if from_constant_inf:
+        # A softmax written by hand shows as the subtraction of a row's maximum.
+        by_hand = operation.primitive == "sub" and operation.operands == (-cmath.inf,) * 2
+        return MASKED_SOFTMAX if by_hand or operation.functions & _SOFTMAXES else CONSTANT_INF
+    cause = _cause(operation)
+    if operation.dtype in ("float16", "bfloat16") and cause in _CURED_BY_EPSILON:
+        cause = f"{cause} {HALF_EPSILON}"
+    if operation.in_custom_rule:
+        return f"{CUSTOM_RULE} {cause}"
+    if operation.before_where and loss_is_finite:
+        return f"{UNSAFE_BRANCH} {cause}"
+    return cause
+
+
+def for_constant(operation: Operation | None, mark: int) -> str:
+    """The hint for a bad value that is written in the program."""
+    if operation and operation.functions & _SOLVERS:
+        return SINGULAR
+    return WRITTEN_NAN if mark == NAN else WRITTEN_INF
+
+
+def _cause(operation: Operation) -> str:
+    name, operands, functions = operation.primitive, operation.operands, operation.functions
+    if functions & _SOLVERS:
+        return SINGULAR
+    if name in _BY_PRIMITIVE:
+        return _BY_PRIMITIVE[name]
+    if operation.elementwise and 0 in operands and (name in _ROOTS or name == "div"):
+        if functions & {"norm", "vector_norm"}:
+            return NORM_AT_ZERO
+        if functions & {"std", "nanstd"}:
+            return NO_SPREAD
+    if name in _ROOTS and operands[0] == 0:
+        return ROOT_AT_ZERO
+    if name in _ROOTS and operands[0].real < 0:
+        return POWER_BASE if operation.backward and operands[-1].real % 1 == 0 else NEGATIVE_ROOT
+    if name in ("div", "integer_pow") and operands[-1] == 0:
+        return MASKED_SOFTMAX if functions & _SOFTMAXES else DIVISION
+    if name == "convert_element_type" and operation.dtype != "float16":
+        return NARROW_CAST
+    if name in _POLES or (cmath.isnan(operation.value) and operation.elementwise):
+        return OUTSIDE_DOMAIN
+    if operation.dtype == "float16":
+        return HALF_GRADIENT_OVERFLOW if operation.backward else HALF_OVERFLOW
+    if name in ("div", "integer_pow") and abs(operands[-1]) < 1:
+        return DIVISION
+    if name in _EXPONENTIALS:
+        return EXP_OVERFLOW
+    if cmath.isinf(operation.value) or name == "dot_general":
+        return EXPLODING_GRADIENT if operation.backward else OVERFLOW
+    return OUTSIDE_DOMAIN

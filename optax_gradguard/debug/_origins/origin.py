@@ -1,0 +1,157 @@
+"""The answer of `find_nan_origin`, and how it prints."""
+
+import dataclasses
+import linecache
+import os
+import textwrap
+from typing import Any, Literal
+
+from optax_gradguard.debug._origins.elements import ELEMENTWISE
+from optax_gradguard.debug._origins.source import Frame
+
+_WIDTH = 88
+_CONTEXT = 2
+_MAX_LISTED = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NanOrigin:
+    """Where a NaN or an Inf that reaches the loss or a gradient was born. Print it.
+
+    If the replay could not reproduce the fault, `file` and `line` are `None` and `hint` says so.
+
+    Attributes:
+        phase: `"input"` if the value was bad before the call, `"forward"` if an operation made it,
+            or `"backward"` if an operation's derivative did.
+        file: the file of the user's own line, never one inside JAX, Flax or Equinox.
+        line: the line's number. For `"input"`, the line that first reads the value.
+        source: the line's text, or `""` where Python has none, as in a REPL.
+        frames: the user's calls as `(file, line, function)`, from the loss function to that line.
+        primitive: the JAX operation. For `"backward"`, the one whose derivative failed or, inside
+            a custom rule, the rule's own.
+        index: the element of the operation's result or, for `"input"`, of the argument. An
+            enclosing `vmap` or `shard_map` adds its axes.
+        operands: the number that the element took from each operand. Where it reads many, as in a
+            matrix product, the largest in magnitude.
+        value: the NaN or Inf that came out.
+        dtype: the name of its dtype.
+        iterations: the iteration of each enclosing loop, outermost first, from 0. For a `scan`,
+            that is the row of `xs`.
+        argument: for `"input"`, the name of the parameter of `loss_fn` and the path within it, or
+            `None` for an array that `loss_fn` closes over.
+        affected: the paths of the gradient leaves that are not finite.
+        hint: the likely cause and its usual cure.
+
+    Examples:
+        >>> def loss_fn(gain, batch):
+        ...     return jnp.sum(gain * batch["x"])
+        >>> origin = gg.find_nan_origin(loss_fn, 2.0, {"x": jnp.array([1.0, jnp.nan])})
+        >>> origin.phase, origin.argument, origin.index
+        ('input', "batch['x']", (1,))
+    """
+
+    phase: Literal["input", "forward", "backward"]
+    file: str | None = None
+    line: int | None = None
+    source: str = ""
+    frames: tuple[Frame, ...] = ()
+    primitive: str | None = None
+    index: tuple[int, ...] = ()
+    operands: tuple[Any, ...] = ()
+    value: Any = None
+    dtype: str | None = None
+    iterations: tuple[int, ...] = ()
+    argument: str | None = None
+    affected: tuple[str, ...] = ()
+    hint: str
+    _of_derivative: bool = dataclasses.field(default=False, repr=False)
+
+    def __str__(self) -> str:
+        lines = [self._headline(), *self._listing(), ""]
+        for label, text in self._facts():
+            head = f"  {label:<11}"
+            lines += textwrap.wrap(
+                _printable(text),
+                _WIDTH,
+                initial_indent=head,
+                subsequent_indent=" " * len(head),
+                break_on_hyphens=False,
+                break_long_words=False,
+            )
+        return "\n".join(map(_printable, lines))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _headline(self) -> str:
+        if self.file is None:
+            what = "loss" if self.phase == "forward" else "gradient"
+            return f"The {what} is not finite, but its origin could not be found"
+        what = "NaN" if self.value != self.value else "Inf"
+        if self.phase == "input":
+            return f"{what} in the input, first read at {_where(self.frames[-1])}"
+        return f"{what} born in the {self.phase} pass, at {_where(self.frames[-1])}"
+
+    def _listing(self) -> list[str]:
+        if self.file is None or self.line is None or not self.source:
+            return []
+        numbers = range(max(self.line - _CONTEXT, 1), self.line + _CONTEXT + 1)
+        texts = [source_line(self.file, number).rstrip().expandtabs(4) for number in numbers]
+        texts = textwrap.dedent("\n".join(texts)).rstrip().split("\n")
+        return [""] + [
+            f"  {'>' if number == self.line else ' '} {number:>4} | {_shorten(text)}".rstrip()
+            for number, text in zip(numbers, texts, strict=False)
+        ]
+
+    def _facts(self) -> list[tuple[str, str]]:
+        element = f", at index {list(self.index)}" if self.index else ""
+        outcome = f"{_number(self.value)} in {self.dtype}{element}"
+        facts = []
+        if self.phase == "input":
+            name = _shorten(self.argument or "an array that the loss function closes over")
+            facts.append(("argument", f"{name} holds {outcome}"))
+        elif self.primitive:
+            operands = ", ".join(map(_number, self.operands[:_MAX_LISTED]))
+            elementwise = self.primitive in ELEMENTWISE
+            call = f"{self.primitive}({operands})" if elementwise else self.primitive
+            subject = f"the derivative of {call}" if self._of_derivative else call
+            facts.append(("operation", f"{subject} gave {outcome}"))
+            if operands and not elementwise:
+                facts.append(("operands", f"{operands} (the largest number read from each)"))
+        if self.iterations:
+            order = " (outermost loop first)" if len(self.iterations) > 1 else ""
+            facts.append(("iteration", ", ".join(map(str, self.iterations)) + order))
+        if len(self.frames) > 1:
+            callers = _few([_where(frame) for frame in reversed(self.frames[:-1])])
+            facts += zip(["called by", *[""] * len(callers)], callers, strict=False)
+        leaves = [_shorten(path) or "the whole gradient" for path in self.affected]
+        facts.append(("affected", ", ".join(_few(leaves)) or "no gradient leaf"))
+        return [*facts, ("hint", self.hint)]
+
+
+def source_line(file: str, line: int) -> str:
+    """The text of a line, or `""` if Python has none."""
+    return linecache.getline(file, line)
+
+
+def _where(frame: Frame) -> str:
+    return f"{frame.file.removeprefix(os.getcwd() + os.sep)}:{frame.line} in {frame.function}"
+
+
+def _few(items: list[str]) -> list[str]:
+    if len(items) <= _MAX_LISTED:
+        return items
+    return [*items[: _MAX_LISTED - 1], f"and {len(items) - _MAX_LISTED + 1} more"]
+
+
+def _number(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float | complex) else str(value)
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= 100 else text[:97] + "..."
+
+
+def _printable(text: str) -> str:
+    """Escapes control characters, so that a path or a line of source cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

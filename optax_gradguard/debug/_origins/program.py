@@ -1,0 +1,227 @@
+"""A jaxpr as a flat list of operations: calls are inlined, and only loops and branches nest."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+
+from optax_gradguard._jax.jaxprs import run_equation
+from optax_gradguard.debug._origins.sites import CUSTOM_RULES, Path
+
+_CALLS = CUSTOM_RULES | {
+    *("jit", "pjit", "call", "core_call", "closed_call", "eval_jaxpr"),
+    *("checkpoint", "remat", "remat2", "custom_vmap_call"),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    """One equation, which reads and writes the numbered slots of its program."""
+
+    path: Path
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    reads_cotangent: tuple[bool, ...]
+    """For each input, whether it descends from the cotangent that starts the backward pass."""
+
+    @property
+    def eqn(self) -> JaxprEqn:
+        return self.path[-1]
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @functools.cached_property
+    def loop(self) -> "Loop | None":
+        build = {"scan": _scan_loop, "while": _while_loop}.get(self.name)
+        return build(self) if build else None
+
+    @functools.cached_property
+    def bodies(self) -> "tuple[Program, ...]":
+        """The step of a loop, or the branches of a `cond`."""
+        if self.name == "cond":
+            branches = self.eqn.params["branches"]
+            return tuple(Program(b, self.path, self.reads_cotangent[1:]) for b in branches)
+        return (self.loop.step,) if self.loop else ()
+
+    def run(self, operands: Sequence[Any]) -> list[Any]:
+        return run_equation(self.eqn, operands)
+
+
+class Program:
+    """Operations over numbered slots. The inputs come first."""
+
+    def __init__(self, jaxpr: Any, callers: Path = (), cotangents: Sequence[bool] = ()) -> None:
+        self.num_inputs = self._num_slots = len(jaxpr.in_avals)
+        self.constants: dict[int, Any] = {}
+        self._cotangents = {slot for slot, flag in enumerate(cotangents) if flag}
+        self.ops: list[Op] = []
+        self.outputs = self._inline(jaxpr, range(self.num_inputs), callers)
+        self.ops = self._needed_for(self.outputs)
+        self.producers = {slot: op for op in self.ops for slot in op.outputs}
+
+    def evaluate(
+        self,
+        inputs: Sequence[Any],
+        apply: Callable[[Op, list[Any]], Sequence[Any]] = Op.run,
+        outputs: Sequence[int] | None = None,
+    ) -> list[Any]:
+        """Computes the outputs, or other slots, and frees each value after its last use."""
+        outputs = self.outputs if outputs is None else outputs
+        ops = self._needed_for(outputs)
+        last_use: dict[int, Op | None] = {s: op for op in ops for s in op.outputs + op.inputs}
+        last_use.update(dict.fromkeys(outputs))
+        values = self.constants | dict(enumerate(inputs))
+        for op in ops:
+            values.update(zip(op.outputs, apply(op, [values[s] for s in op.inputs]), strict=True))
+            for slot in {s for s in op.inputs + op.outputs if last_use[s] is op}:
+                del values[slot]
+        return [values[slot] for slot in outputs]
+
+    def walk(self) -> Iterator[tuple[tuple["Program", Op], ...]]:
+        """Yields the route to every operation at any depth: each enclosing one, then itself."""
+        for op in self.ops:
+            yield ((self, op),)
+            for body in op.bodies:
+                yield from (((self, op), *route) for route in body.walk())
+
+    def _needed_for(self, outputs: Sequence[int]) -> list[Op]:
+        needed, ops = set(outputs), []
+        for op in reversed(self.ops):
+            if op.eqn.effects or needed.intersection(op.outputs):
+                needed.update(op.inputs)
+                ops.append(op)
+        return ops[::-1]
+
+    def _new_slot(self) -> int:
+        self._num_slots += 1
+        return self._num_slots - 1
+
+    def _constant(self, value: Any) -> int:
+        slot = self._new_slot()
+        self.constants[slot] = value
+        return slot
+
+    def _inline(self, closed: Any, inputs: Sequence[int], callers: Path) -> list[int]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        constants = map(self._constant, getattr(closed, "consts", ()))
+        slots = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+        def read(atom: Any) -> int:
+            return self._constant(atom.val) if isinstance(atom, Literal) else slots[atom]
+
+        for eqn in jaxpr.eqns:
+            operands, path = tuple(map(read, eqn.invars)), (*callers, eqn)
+            if call := as_call(eqn, operands):
+                results = self._inline(*call, path)
+            else:
+                results = tuple(self._new_slot() for _ in eqn.outvars)
+                flags = tuple(slot in self._cotangents for slot in operands)
+                self._cotangents.update(results if any(flags) else ())
+                self.ops.append(Op(path, operands, results, flags))
+            slots.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+
+def as_call(eqn: JaxprEqn, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
+    """The jaxpr and its operands, if all that an equation does is to run one."""
+    name, params = eqn.primitive.name, eqn.params
+    if name in _CALLS:
+        key = next(k for k in ("jaxpr", "call_jaxpr", "fun_jaxpr", "call") if k in params)
+        return params[key], operands
+    if name == "custom_linear_solve":
+        sizes = params["const_lengths"]
+        start = sizes.matvec + sizes.vecmat
+        constants = operands[start : start + sizes.solve]
+        return params["jaxprs"].solve, [*constants, *operands[sum(sizes) :]]
+    if name == "cond" and params.get("branches_platforms"):
+        # The branches for other platforms may not even compile here.
+        choices: dict[str, Any] = {
+            platform: functools.partial(int, branch)
+            for branch, platforms in enumerate(params["branches_platforms"])
+            for platform in platforms or ("default",)
+        }
+        with jax.ensure_compile_time_eval():
+            return params["branches"][int(lax.platform_dependent(**choices))], operands[1:]
+    return None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loop:
+    """A `scan` or a `while_loop`, whose operands are constants, then the carry, then the rows."""
+
+    step: Program
+    """From the constants, the carry and one row of each input, to the next carry and rows."""
+    num_consts: int
+    num_carry: int
+    length: int | None
+    """The number of steps of a `scan`."""
+    reverse: bool = False
+    proceeds: Callable[[Sequence[Any]], Any] = lambda operands: True
+    """The condition of a `while_loop`, given the constants and the carry."""
+
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        end = self.num_consts + self.num_carry
+        parts = operands[: self.num_consts], operands[self.num_consts : end], operands[end:]
+        return list(parts[0]), list(parts[1]), list(parts[2])
+
+    def row(self, step: Any) -> Any:
+        """The row that a step reads. It is its own inverse."""
+        return self.length - 1 - step if self.reverse and self.length else step
+
+
+def _loop_step(op: Op, jaxpr: Any, num_consts: int, num_carry: int) -> Program:
+    flags = list(op.reads_cotangent)
+    # The carry of a backward loop may start as plain zeros, and take up cotangents later.
+    flags[num_consts : num_consts + num_carry] = [any(flags)] * num_carry
+    return Program(jaxpr, op.path, flags)
+
+
+def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
+    """How many operands of a `scan` are constants, and how many its carry."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def keep_finished(running: Any, following: Sequence[Any], carry: Sequence[Any]) -> list[Any]:
+    """Under `vmap` a `while_loop` runs until all lanes end. Those that have keep their carry."""
+    if not jnp.ndim(running):
+        return list(following)
+    return [
+        lax.select(lax.broadcast_in_dim(running, new.shape, range(running.ndim)), new, old)
+        for new, old in zip(following, carry, strict=True)
+    ]
+
+
+def _scan_loop(op: Op) -> Loop:
+    params = op.eqn.params
+    sizes = scan_sizes(params)
+    return Loop(
+        _loop_step(op, params["jaxpr"], *sizes), *sizes, params["length"], params["reverse"]
+    )
+
+
+def _while_loop(op: Op) -> Loop:
+    params = op.eqn.params
+    cond, body, start = params["cond_jaxpr"], params["body_jaxpr"], params["cond_nconsts"]
+    num_consts = start + params["body_nconsts"]
+
+    def running(operands: Sequence[Any]) -> jax.Array:
+        return jaxpr_as_fun(cond)(*operands[:start], *operands[num_consts:])[0]
+
+    def step(*operands: Any) -> list[Any]:
+        carry = jaxpr_as_fun(body)(*operands[start:])
+        return keep_finished(running(operands), carry, operands[num_consts:])
+
+    jaxpr = jax.make_jaxpr(step)(*cond.in_avals[:start], *body.in_avals)
+    sizes = num_consts, len(op.outputs)
+    program = _loop_step(op, jaxpr, *sizes)
+    return Loop(program, *sizes, None, proceeds=lambda operands: jnp.any(running(operands)))

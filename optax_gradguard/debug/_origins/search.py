@@ -1,0 +1,170 @@
+"""Walks back from one bad element of a result to its birth."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from optax_gradguard.debug._origins.elements import (
+    NAN,
+    NEGATIVE_INF,
+    POSITIVE_INF,
+    Index,
+    experiment,
+    first_in,
+    regions,
+)
+from optax_gradguard.debug._origins.program import Op
+from optax_gradguard.debug._origins.replay import Replay
+
+_PICKS_AN_OPERAND = frozenset({"max", "min", "clamp", "reduce_max", "reduce_min"})
+
+
+class NotReproduced(Exception):
+    """An element that was bad in compiled code is not bad in the replay."""
+
+
+class Element(NamedTuple):
+    """One element of one value in a replay."""
+
+    replay: Replay
+    slot: int
+    at: Index
+
+    @property
+    def mark(self) -> int:
+        marks = self.replay.trail.marks.get(self.slot)
+        return 0 if marks is None else int(marks[self.at])
+
+    @property
+    def producer(self) -> Op:
+        return self.replay.program.producers[self.slot]
+
+
+class Birth(NamedTuple):
+    """The end of a trail."""
+
+    result: Element | None
+    """The result of the operation that made the bad value, or that first read it."""
+    given: Element | None = None
+    """The input or constant that was bad already, if there is one."""
+    from_constant_inf: bool = False
+    """Whether the operation made a NaN out of infinities that were written on purpose."""
+
+
+def find_birth(start: Element, is_mask: Callable[[int], bool]) -> Birth:
+    """Follows a NaN to where it was made, and on through the Inf, if any, that it was made from.
+
+    Args:
+        start: a bad element of an output.
+        is_mask: whether the infinities in the input at some position are there on purpose.
+    """
+    # Depth first. A constant is a dead end, and is blamed only if nothing else can be.
+    pending: list[tuple[Element, Element | None] | Birth] = [(start, None)]
+    constant: Birth | None = None
+    seen = set()
+    while pending:
+        task = pending.pop()
+        if isinstance(task, Birth):
+            return task
+        element, reader = task
+        replay, slot, index = element
+        if (replay.route, slot, index) in seen:
+            continue
+        seen.add((replay.route, slot, index))
+        if not element.mark:
+            raise NotReproduced
+        is_input = slot < replay.program.num_inputs
+        if is_input and replay.entry:
+            pending.append((_step_out(element), reader))
+        elif is_input and not is_mask(slot):
+            return Birth(reader, element)
+        elif is_input or slot in replay.program.constants:
+            constant = constant or Birth(reader, element)
+        elif element.producer.bodies:
+            pending.append((_step_in(element), reader))
+        else:
+            parents = _bad_parents(element)
+            if not parents:
+                return Birth(element)
+            if element.mark == NAN and parents[0].mark != NAN:
+                pending.append(Birth(element, from_constant_inf=True))
+            if reader is None or not _only_lines_up(element, reader):
+                reader = element
+            pending += [(parent, reader) for parent in reversed(parents)]
+    assert constant is not None
+    return constant
+
+
+def _only_lines_up(element: Element, reader: Element) -> bool:
+    """Whether an element was only moved into place for a loop, as `vmap` does to a `scan`."""
+    entered = len(reader.replay.route) > len(element.replay.route)
+    return entered and element.producer.name == "transpose"
+
+
+def _bad_parents(element: Element) -> list[Element]:
+    """The bad elements that one was computed from: the oldest NaN, or else some infinities."""
+    replay, slot, index = element
+    op = element.producer
+    parts = regions(op, index)
+
+    def marked(wanted: int) -> list[Element]:
+        if parts is None:
+            found = experiment(op, replay.operands(op), op.outputs.index(slot), index, wanted)
+            return [Element(replay, op.inputs[found[0]], found[1])] if found else []
+        parents = [
+            Element(replay, operand, at)
+            for operand, part in zip(op.inputs, parts, strict=True)
+            if operand in replay.trail.marks
+            and (at := first_in(part, replay.trail.marks[operand], wanted)) is not None
+        ]
+        return sorted(parents, key=lambda parent: replay.trail.age[parent.slot])
+
+    if op.name == "select_n" and parts:
+        flag, *cases = (Element(replay, *x) for x in zip(op.inputs, parts, strict=True))  # pyright: ignore
+        chosen = cases[int(np.asarray(replay.trail.kept[flag.slot])[flag.at])]
+        return [chosen, flag] if flag.mark and element.mark == NAN else [chosen]
+    if element.mark == NAN and (nans := marked(NAN)):
+        return nans[:1]
+    if op.name in _PICKS_AN_OPERAND:
+        return marked(element.mark)
+    return marked(POSITIVE_INF) + marked(NEGATIVE_INF)
+
+
+def _step_in(element: Element) -> Element:
+    """The same element, inside the loop or branch that it came out of."""
+    replay, slot, index = element
+    op = element.producer
+    position, step = op.outputs.index(slot), 0
+    if op.loop and position < op.loop.num_carry:
+        length = replay.stepper(op).length(replay.operands(op))
+        return _rewind(replay, op, length, position, index, element.mark)
+    if op.loop:
+        step, index = op.loop.row(index[0]), index[1:]
+    inner = replay.enter(op, step)
+    return Element(inner, inner.program.outputs[position], index)
+
+
+def _step_out(element: Element) -> Element:
+    """The same element, before it was passed to a branch or to a step of a loop."""
+    replay, slot, index = element
+    assert replay.entry is not None
+    outer, op, step = replay.entry
+    if not op.loop:
+        return Element(outer, op.inputs[slot + 1], index)
+    position = slot - op.loop.num_consts
+    if position < 0:
+        return Element(outer, op.inputs[slot], index)
+    if position < op.loop.num_carry:
+        return _rewind(outer, op, step, position, index, element.mark)
+    return Element(outer, op.inputs[slot], (op.loop.row(step), *index))
+
+
+def _rewind(replay: Replay, op: Op, step: int, position: int, index: Index, mark: int) -> Element:
+    """Where the earliest ancestor of an element of a loop's carry came into the carry."""
+    stepper, operands = replay.stepper(op), replay.operands(op)
+    step, position, index = stepper.rewind(operands, step, position, index, mark == NAN)
+    if step == 0:
+        return Element(replay, op.inputs[stepper.loop.num_consts + position], index)
+    inner = replay.enter(op, step - 1)
+    return Element(inner, inner.program.outputs[position], index)

@@ -1,0 +1,194 @@
+"""Rewrites a program without `shard_map` and explicit sharding, which a replay cannot step through.
+
+A `shard_map` becomes a `vmap` over the shards, and arrays stay on their devices.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from optax_gradguard.debug._origins.program import as_call, keep_finished, scan_sizes
+
+_ONLY_PLACES = frozenset(
+    {"device_put", "mesh_cast", "pbroadcast", "pcast", "pvary", "reshard", "sharding_constraint"}
+)
+
+
+def outside_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Leaves the mesh of `jax.set_mesh` for a while."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.set_mesh(Mesh(np.empty((), object), ()))
+
+
+def unshard(jaxpr: Any, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """A jaxpr that computes the same from the same lines, and the inputs as it takes them."""
+    if not _has_mesh(jaxpr):
+        return jaxpr, list(inputs)
+    inputs = [_placed_automatically(x) for x in inputs]
+    return jax.make_jaxpr(functools.partial(_evaluate, jaxpr))(*inputs), inputs
+
+
+def _has_mesh(value: Any) -> bool:
+    if type(value) is tuple:
+        return any(map(_has_mesh, value))
+    jaxpr = getattr(value, "jaxpr", value)
+    if not hasattr(jaxpr, "eqns"):
+        return False
+    atoms = [*jaxpr.invars, *jaxpr.constvars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
+    return any(_on_mesh(atom.aval) for atom in atoms) or any(
+        eqn.primitive.name == "shard_map" or _has_mesh(tuple(eqn.params.values()))
+        for eqn in jaxpr.eqns
+    )
+
+
+def _on_mesh(value: Any) -> bool:
+    sharding = getattr(value, "sharding", None)
+    return isinstance(sharding, NamedSharding) and not sharding.mesh.empty
+
+
+def _placed_automatically(array: Any) -> Any:
+    if not isinstance(array, jax.Array):
+        # JAX's own wrappers of constants remember the mesh that they were traced under.
+        return np.asarray(array, jnp.result_type(array))
+    if not _on_mesh(array):
+        return array
+    sharding: Any = array.sharding
+    names = sharding.mesh.axis_names
+    mesh = Mesh(sharding.mesh.devices, names, (AxisType.Auto,) * len(names))
+    return jax.device_put(array, NamedSharding(mesh, sharding.spec))
+
+
+def _evaluate(closed: Any, *inputs: Any) -> list[Any]:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    with jax.ensure_compile_time_eval():
+        constants = [_placed_automatically(x) for x in getattr(closed, "consts", ())]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+    def read(atom: Any) -> Any:
+        return _placed_automatically(atom.val) if isinstance(atom, Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        source = eqn.source_info
+        with source_info_util.user_context(source.traceback, name_stack=source.name_stack):
+            results = _apply(eqn, [read(atom) for atom in eqn.invars])
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _apply(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    name, params = eqn.primitive.name, eqn.params
+    if name in _ONLY_PLACES:
+        return operands
+    if call := as_call(eqn, operands):
+        return _call(functools.partial(_evaluate, call[0]), params.get("name", name))(*call[1])
+    if name == "shard_map":
+        return _call(functools.partial(_map_shards, params), name)(*operands)
+    if name == "scan":
+        return _scan(params, operands)
+    if name == "while":
+        return _while(params, operands)
+    if name == "cond":
+        branches = [functools.partial(_evaluate, branch) for branch in params["branches"]]
+        return lax.switch(operands[0], branches, *operands[1:])
+    if name == "psum_invariant":
+        return lax.psum(operands, params["axes"])
+    if name == "all_gather_invariant":
+        axis, tiled = params["all_gather_dimension"], params["tiled"]
+        return lax.all_gather(operands, params["axis_name"], axis=axis, tiled=tiled)
+    params = {key: None if isinstance(x, NamedSharding) else x for key, x in params.items()}
+    results = eqn.primitive.bind(*operands, **params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def _call(function: Callable[..., Any], name: Any) -> Callable[..., Any]:
+    """Keeps a call as an equation of its own, since that holds the caller's line."""
+
+    def call(*operands: Any) -> Any:
+        return function(*operands)
+
+    call.__name__ = str(name)
+    return jax.jit(call)
+
+
+def _scan(params: dict[str, Any], operands: list[Any]) -> list[Any]:
+    start, count = scan_sizes(params)
+
+    def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = _evaluate(params["jaxpr"], *operands[:start], *carry, *row)
+        return results[:count], results[count:]
+
+    carry, rows = operands[start : start + count], operands[start + count :]
+    carry, rows = lax.scan(step, carry, rows, params["length"], params["reverse"])
+    return carry + rows
+
+
+def _while(params: dict[str, Any], operands: list[Any]) -> list[Any]:
+    start = params["cond_nconsts"]
+    end = start + params["body_nconsts"]
+
+    def running(carry: list[Any]) -> Any:
+        return _evaluate(params["cond_jaxpr"], *operands[:start], *carry)[0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        following = _evaluate(params["body_jaxpr"], *operands[start:end], *carry)
+        return keep_finished(running(carry), following, carry)
+
+    return lax.while_loop(lambda carry: jnp.any(running(carry)), step, operands[end:])
+
+
+def _map_shards(params: dict[str, Any], *operands: Any) -> list[Any]:
+    manual = params.get("newly_manual_axes") or params["manual_axes"]
+    sizes = {axis: size for axis, size in params["mesh"].shape.items() if axis in manual}
+    splits = [_Split(spec, sizes) for spec in params["in_specs"]]
+    function = functools.partial(_evaluate, params["jaxpr"])
+    for axis in reversed(sizes):
+        in_axes = tuple(0 if axis in split.axes else None for split in splits)
+        function = jax.vmap(function, in_axes, axis_name=axis, axis_size=sizes[axis])
+    results = function(*(split.apart(x) for split, x in zip(splits, operands, strict=True)))
+    specs = params["out_specs"]
+    return [_Split(spec, sizes).together(x) for spec, x in zip(specs, results, strict=True)]
+
+
+class _Split:
+    """Between a whole array and its shards, stacked on leading axes in the order of the mesh."""
+
+    def __init__(self, spec: Any, sizes: dict[Any, int]) -> None:
+        parts = [part if isinstance(part, tuple) else (part,) for part in spec]
+        self._parts = [[axis for axis in part if axis in sizes] for part in parts]
+        self._sizes = sizes
+        self.axes = [axis for axis in sizes if any(axis in part for part in self._parts)]
+
+    def apart(self, array: Any) -> Any:
+        if not self.axes:
+            return array
+        shape = []
+        for dimension, size in enumerate(array.shape):
+            counts = self._counts(dimension)
+            shape += [*counts, size // math.prod(counts)]
+        return jnp.moveaxis(array.reshape(shape), self._positions(), range(len(self.axes)))
+
+    def together(self, shards: Any) -> Any:
+        """Takes a leading axis for every axis of the mesh. Of replicas, the first is kept."""
+        shards = shards[tuple(slice(None) if axis in self.axes else 0 for axis in self._sizes)]
+        local = shards.shape[len(self.axes) :]
+        shape = [size * math.prod(self._counts(dimension)) for dimension, size in enumerate(local)]
+        return jnp.moveaxis(shards, range(len(self.axes)), self._positions()).reshape(shape)
+
+    def _counts(self, dimension: int) -> list[int]:
+        part = self._parts[dimension] if dimension < len(self._parts) else []
+        return [self._sizes[axis] for axis in part]
+
+    def _positions(self) -> list[int]:
+        layout = [axis for part in self._parts for axis in (*part, None)]
+        return [layout.index(axis) for axis in self.axes]
