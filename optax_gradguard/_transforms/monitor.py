@@ -17,7 +17,7 @@ from optax_gradguard._measure.norms import check_ord, combine_norms, row_norms
 from optax_gradguard._measure.verdicts import Verdicts, judge
 
 
-class Findings(NamedTuple):
+class Inspection(NamedTuple):
     """One step's gradients, measured and judged."""
 
     rows: Rows
@@ -73,7 +73,7 @@ class Monitor:
             manifest=write_manifest(rows, self.ord),
         )
 
-    def inspect(self, updates: Any, state: TrackState | GuardState, params: Any) -> Findings:
+    def inspect(self, updates: Any, state: TrackState | GuardState, params: Any) -> Inspection:
         """Measures and judges one step's gradients."""
         self._require_same_history(state)
         width = state.leaf_norms.shape[-1]
@@ -86,11 +86,11 @@ class Monitor:
             lower, below = self.lower.step(rows, norms, state.steps_seen, below)
             upper, above = self.upper.step(rows, norms, state.steps_seen, above)
             verdicts = judge(rows, norms, lower, upper)
-            return Findings(rows, norms, lower, upper, verdicts, jnp.stack([below, above]))
+            return Inspection(rows, norms, lower, upper, verdicts, jnp.stack([below, above]))
 
     @jax.named_scope("gradguard_record")
     def record(
-        self, state: TrackState | GuardState, found: Findings, skipped: jax.Array | bool = False
+        self, state: TrackState | GuardState, found: Inspection, skipped: jax.Array | bool = False
     ) -> TrackState:
         """The state after a step."""
         step = jnp.asarray(optax.safe_increment(state.steps_seen))

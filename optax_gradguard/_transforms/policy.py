@@ -14,7 +14,7 @@ from optax_gradguard._jax.devices import on_one_cpu
 from optax_gradguard._measure.bounds import Limit, check_limit, limit_at
 from optax_gradguard._measure.norms import combine_norms
 from optax_gradguard._transforms.masks import masked_rows
-from optax_gradguard._transforms.monitor import Findings, Monitor
+from optax_gradguard._transforms.monitor import Inspection, Monitor
 
 _ACTIONS = {action.name.lower(): action for action in Action}
 _ZEROING = {Action.ZERO, Action.SKIP_LEAF}
@@ -75,7 +75,7 @@ class Policy:
             self.possible.add(Action.CLIP)
         self.acts_on_leaves = bool(self.possible & {Action.CLIP, *_ZEROING})
 
-    def decide(self, found: Findings, count: jax.Array) -> Decision:
+    def decide(self, found: Inspection, count: jax.Array) -> Decision:
         """Chooses each row's action and factor, after `count` earlier updates."""
         norms, nonfinite = found.norms, found.verdicts.nonfinite
         exploding = found.verdicts.exploding & masked_rows(self.mask, found.rows)

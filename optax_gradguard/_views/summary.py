@@ -16,7 +16,7 @@ from optax_gradguard._text.escaping import list_paths
 _COLUMNS_AT_ONCE = 16
 
 
-class Leaf(NamedTuple):
+class LeafSummary(NamedTuple):
     """One leaf over the whole run. Its median and peak are over finite norms."""
 
     column: int
@@ -39,7 +39,7 @@ class Summary:
 
     extent: str
     findings: Sequence[Finding]
-    leaves: Sequence[Leaf]
+    leaves: Sequence[LeafSummary]
     notes: Sequence[str]
 
 
@@ -52,7 +52,7 @@ def summarize(run: Run) -> Summary:
     return Summary(_extent(history), find_trouble(run, counts, first_nonfinite), leaves, notes)
 
 
-def _severity(leaf: Leaf) -> tuple[float, ...]:
+def _severity(leaf: LeafSummary) -> tuple[float, ...]:
     peak = 0.0 if math.isnan(leaf.peak) else leaf.peak
     return leaf.nonfinite, leaf.exploding, leaf.vanishing, peak
 
@@ -76,7 +76,7 @@ def _blind_spots(run: Run) -> Iterator[str]:
 
 def _leaves(
     history: History, counts: dict[str, np.ndarray], first_nonfinite: dict[int, int]
-) -> Iterator[Leaf]:
+) -> Iterator[LeafSummary]:
     first = first_steps(history, history.verdicts != 0)
     first |= {
         column: min(step, first.get(column, step)) for column, step in first_nonfinite.items()
@@ -91,7 +91,7 @@ def _leaves(
         for column, norms in enumerate(block, start):
             rows = np.flatnonzero(np.isfinite(norms))
             finite = norms[rows].astype(np.float64)
-            yield Leaf(
+            yield LeafSummary(
                 column=column,
                 path=history.paths[column],
                 last=float(norms[-1]) if len(norms) else math.nan,
@@ -110,7 +110,7 @@ LEAF_HEADINGS = (
 )
 
 
-def leaf_cells(leaf: Leaf, history: History) -> tuple[str, ...]:
+def leaf_cells(leaf: LeafSummary, history: History) -> tuple[str, ...]:
     """A leaf's row of the table, under `LEAF_HEADINGS`."""
     is_nan = math.isnan(leaf.last) and len(history) and history.verdicts[-1, leaf.column]
     peak, first = ("-" if x is None else f"{x:,}" for x in (leaf.peak_step, leaf.first_flagged))

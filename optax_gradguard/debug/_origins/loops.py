@@ -22,18 +22,18 @@ _MAX_CHANGES = 32
 _compile = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
 
 
-def _rows_at(loop: Loop, rows: Sequence[Any], step: Any) -> list[Any]:
-    return [lax.dynamic_index_in_dim(x, loop.row(step), keepdims=False) for x in rows]
+def _slices_at(loop: Loop, slices: Sequence[Any], step: Any) -> list[Any]:
+    return [lax.dynamic_index_in_dim(x, loop.index_at(step), keepdims=False) for x in slices]
 
 
 def _advance(loop: Loop, operands: Sequence[Any], stop: Any, nan: Any) -> Any:
     """Runs up to a step, or to the end of a `while_loop`.
 
-    Returns the step reached, its carry and rows, and the first few steps that began with another
+    Returns the step reached, its carry and slices, and the first few steps that began with another
     number of NaNs (or Infs, if `nan` is false) in the carry than the step before. With `nan=None`
     nothing is counted.
     """
-    consts, carry, rows = loop.split(operands)
+    consts, carry, slices = loop.split(operands)
 
     def count(carry: list[Any]) -> jax.Array:
         watched = [] if nan is None else filter(has_norm, carry)
@@ -41,7 +41,7 @@ def _advance(loop: Loop, operands: Sequence[Any], stop: Any, nan: Any) -> Any:
 
     def body(state: Any) -> Any:
         step, carry, before, changes, used = state
-        carry = loop.step.evaluate([*consts, *carry, *_rows_at(loop, rows, step)])[: len(carry)]
+        carry = loop.step.evaluate([*consts, *carry, *_slices_at(loop, slices, step)])[: len(carry)]
         if nan is None:
             return step + 1, carry, before, changes, used
         after = count(carry)
@@ -52,15 +52,17 @@ def _advance(loop: Loop, operands: Sequence[Any], stop: Any, nan: Any) -> Any:
     step, carry, _, changes, _ = lax.while_loop(
         lambda state: (state[0] < stop) & loop.proceeds(consts + state[1]), body, state
     )
-    return step, carry, _rows_at(loop, rows, step), changes
+    return step, carry, _slices_at(loop, slices, step), changes
 
 
 def _spread(loop: Loop, operands: Sequence[Any], start: Any, stop: Any, nan: Any) -> list[Any]:
     """Runs from one step to another on a `Tainted` carry."""
-    consts, carry, rows = loop.split(operands)
+    consts, carry, slices = loop.split(operands)
 
     def body(step: Any, carry: list[Any]) -> list[Any]:
-        return spread(loop.step, nan, *consts, *carry, *_rows_at(loop, rows, step))[: len(carry)]
+        return spread(loop.step, nan, *consts, *carry, *_slices_at(loop, slices, step))[
+            : len(carry)
+        ]
 
     return lax.fori_loop(start, stop, body, carry)
 
@@ -82,8 +84,8 @@ class Stepper:
 
     def inputs_at(self, operands: Sequence[Any], step: int) -> list[Any]:
         """What the loop's body takes at a step."""
-        _, carry, rows, _ = self._run(operands, step)
-        return [*operands[: self.loop.num_consts], *carry, *rows]
+        _, carry, slices, _ = self._run(operands, step)
+        return [*operands[: self.loop.num_consts], *carry, *slices]
 
     def rewind(
         self, operands: Sequence[Any], step: int, position: int, index: Index, nan: bool
@@ -94,7 +96,7 @@ class Stepper:
         """
         if step == 0:
             return step, position, index
-        consts, _, rows = self.loop.split(operands)
+        consts, _, slices = self.loop.split(operands)
         self._watch = True
 
         @functools.lru_cache(maxsize=3)
@@ -108,7 +110,7 @@ class Stepper:
             if not any(np.any(mask) for mask in masks):
                 return False
             carry = [x if m is None else Tainted(x, m) for x, m in zip(carry, masks, strict=True)]
-            end = self._spread([*consts, *carry, *rows], np.int32(start), np.int32(step), nan)
+            end = self._spread([*consts, *carry, *slices], np.int32(start), np.int32(step), nan)
             return bool(np.asarray(end[position].mask)[index])
 
         # An ancestor mostly turns up where the number of bad elements changes: try there first.

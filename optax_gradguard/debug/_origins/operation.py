@@ -54,7 +54,7 @@ def describe(element: Element) -> Operation:
         dtype=result.dtype.name,
         elementwise=op.name in ELEMENTWISE,
         frames=user_frames(stack_of(op.path)),
-        iterations=tuple(row for _, row in _loops(replay)),
+        iterations=tuple(index for _, index in _loops(replay)),
         functions=library_functions(op.path),
     )
 
@@ -116,7 +116,7 @@ def _key(op: Op) -> Any:
 
 
 def _loops(replay: Replay) -> list[tuple[Op, int]]:
-    return [(op, op.loop.row(step)) for op, step in replay.route if op.loop]
+    return [(op, op.loop.index_at(step)) for op, step in replay.route if op.loop]
 
 
 def _may_be_copy(op: Op, original: Op) -> bool:
@@ -135,7 +135,7 @@ def _find_twin(element: Element, loss: Replay, route: Route) -> Element | None:
         step = 0
         # JAX moves what is the same at every step out of the loop. That counts as the first step.
         if outer.loop and loops and _key(loops[0][0]) == _key(outer):
-            step = outer.loop.row(loops.pop(0)[1])
+            step = outer.loop.index_at(loops.pop(0)[1])
         replay = replay.enter(outer, step)
     program, op = route[-1]
     if replay.program is not program or not op.outputs:

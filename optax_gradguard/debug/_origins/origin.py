@@ -36,7 +36,7 @@ class NanOrigin:
         value: the NaN or Inf that came out.
         dtype: the name of its dtype.
         iterations: the iteration of each enclosing loop, outermost first, from 0. For a `scan`,
-            that is the row of `xs`.
+            that is the index into `xs`.
         argument: for `"input"`, the name of the parameter of `loss_fn` and the path within it, or
             `None` for an array that `loss_fn` closes over.
         affected: the paths of the gradient leaves that are not finite.

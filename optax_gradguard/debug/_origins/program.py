@@ -154,10 +154,10 @@ def as_call(eqn: JaxprEqn, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
-    """A `scan` or a `while_loop`, whose operands are constants, then the carry, then the rows."""
+    """A `scan` or a `while_loop`, whose operands are constants, then the carry, then the slices."""
 
     step: Program
-    """From the constants, the carry and one row of each input, to the next carry and rows."""
+    """From the constants, the carry and one slice of each input, to the next carry and slices."""
     num_consts: int
     num_carry: int
     length: int | None
@@ -171,8 +171,8 @@ class Loop:
         parts = operands[: self.num_consts], operands[self.num_consts : end], operands[end:]
         return list(parts[0]), list(parts[1]), list(parts[2])
 
-    def row(self, step: Any) -> Any:
-        """The row that a step reads. It is its own inverse."""
+    def index_at(self, step: Any) -> Any:
+        """The index of the slice that a step reads. It is its own inverse."""
         return self.length - 1 - step if self.reverse and self.length else step
 
 

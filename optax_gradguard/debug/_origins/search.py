@@ -140,7 +140,7 @@ def _step_in(element: Element) -> Element:
         length = replay.stepper(op).length(replay.operands(op))
         return _rewind(replay, op, length, position, index, element.mark)
     if op.loop:
-        step, index = op.loop.row(index[0]), index[1:]
+        step, index = op.loop.index_at(index[0]), index[1:]
     inner = replay.enter(op, step)
     return Element(inner, inner.program.outputs[position], index)
 
@@ -157,7 +157,7 @@ def _step_out(element: Element) -> Element:
         return Element(outer, op.inputs[slot], index)
     if position < op.loop.num_carry:
         return _rewind(outer, op, step, position, index, element.mark)
-    return Element(outer, op.inputs[slot], (op.loop.row(step), *index))
+    return Element(outer, op.inputs[slot], (op.loop.index_at(step), *index))
 
 
 def _rewind(replay: Replay, op: Op, step: int, position: int, index: Index, mark: int) -> Element:

@@ -124,13 +124,13 @@ def _call(function: Callable[..., Any], name: Any) -> Callable[..., Any]:
 def _scan(params: dict[str, Any], operands: list[Any]) -> list[Any]:
     start, count = scan_sizes(params)
 
-    def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _evaluate(params["jaxpr"], *operands[:start], *carry, *row)
+    def step(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = _evaluate(params["jaxpr"], *operands[:start], *carry, *sliced)
         return results[:count], results[count:]
 
-    carry, rows = operands[start : start + count], operands[start + count :]
-    carry, rows = lax.scan(step, carry, rows, params["length"], params["reverse"])
-    return carry + rows
+    carry, slices = operands[start : start + count], operands[start + count :]
+    carry, slices = lax.scan(step, carry, slices, params["length"], params["reverse"])
+    return carry + slices
 
 
 def _while(params: dict[str, Any], operands: list[Any]) -> list[Any]:

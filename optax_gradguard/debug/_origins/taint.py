@@ -83,10 +83,10 @@ def _reach(op: Op, operands: list[Any], output: int, result: jax.Array) -> jax.A
 
 
 def _through_loop(loop: Loop, nan: Any, operands: list[Any]) -> list[Any]:
-    consts, carry, rows = loop.split(operands)
+    consts, carry, slices = loop.split(operands)
 
-    def step(carry: list[Any], row: Sequence[Any] = ()) -> tuple[list[Any], list[Any]]:
-        results = spread(loop.step, nan, *consts, *carry, *row)
+    def step(carry: list[Any], sliced: Sequence[Any] = ()) -> tuple[list[Any], list[Any]]:
+        results = spread(loop.step, nan, *consts, *carry, *sliced)
         return results[: loop.num_carry], results[loop.num_carry :]
 
     if loop.length is None:
@@ -95,5 +95,5 @@ def _through_loop(loop: Loop, nan: Any, operands: list[Any]) -> list[Any]:
             lambda carry: step(carry)[0],
             with_masks(carry),
         )
-    carry, rows = lax.scan(step, with_masks(carry), rows, loop.length, loop.reverse)
-    return carry + rows
+    carry, slices = lax.scan(step, with_masks(carry), slices, loop.length, loop.reverse)
+    return carry + slices
