@@ -22,26 +22,69 @@ FORMAT_VERSION = 1
 _TAG = b"ggrd"
 _ROOM_WITHOUT_ROWS = 512
 _ROOM_PER_ROW = 32
+_KINDS_KNOWN_BY_FIELDS = ("track", "guard", "stats")
+
+
+class Conduct(NamedTuple):
+    """What a guard does about each verdict. The ring keeps verdicts, and this gives the actions."""
+
+    on_exploding: str
+    on_nonfinite: str
+    exempt: tuple[int, ...] = ()
+    """The rows that `mask` leaves out, whose explosion is only flagged."""
+    max_global_norm: float | None = None
+    """None if there is no such bound, or if it is not a constant."""
 
 
 class Manifest(NamedTuple):
-    """What a state says about itself."""
+    """What a state says about itself. A state of 0.1.0 gives the first three fields only."""
 
     paths: tuple[str, ...]
     stacked: frozenset[str]
     ord: float
+    kind: str | None = None
+    """Which transformation made the state: a key of `KINDS` in `_run/finding.py`."""
+    signal: str | None = None
+    """What its norms are of: "gradient", "update", "weight" or "model_state"."""
+    conduct: Conduct | None = None
+    source: str | None = None
+    """The name under which `stream` logs it."""
+    dry_run: bool = False
+    """Whether what the state records as done was only worked out, and not done."""
 
 
-def write_manifest(rows: Rows, ord: float = 2.0, previous: Any = None) -> jax.Array:
-    """Encodes the rows as `uint8`, in the shape of the `previous` manifest if they fit."""
+def write_manifest(rows: Rows, ord: float = 2.0, previous: Any = None, **about: Any) -> jax.Array:
+    """Encodes the rows as `uint8`, in the shape of the `previous` manifest if they fit.
+
+    Args:
+        rows: The rows that the state has values for.
+        ord: The order of its norms.
+        previous: The manifest that this one replaces.
+        **about: The fields of `Manifest` from `kind` on.
+    """
     content = {"leaves": [(leaf.path, leaf.layers) for leaf in rows.leaves], "ord": str(ord)}
-    data = _TAG + bytes([FORMAT_VERSION]) + zlib.compress(json.dumps(content).encode())
+    bare = _encode(json.dumps(content))
+    full = _encode(json.dumps(content | about, separators=(",", ":")))
+    # A stored state must keep its shapes. So for the kinds that 0.1.0 had, the room goes by what
+    # 0.1.0 wrote, and the description is left out in the rare case that it does not fit.
+    needed = bare if about.get("kind") in _KINDS_KNOWN_BY_FIELDS else full
     room = _ROOM_WITHOUT_ROWS + _ROOM_PER_ROW * len(rows.paths)
     if previous is not None:
         room = previous.shape[-1]
-    while room < len(data):
+    while room < len(needed):
         room *= 2
+    data = full if len(full) <= room else needed
     return jnp.array(np.frombuffer(data.ljust(room, b"\0"), np.uint8))
+
+
+def _encode(text: str) -> bytes:
+    return _TAG + bytes([FORMAT_VERSION]) + zlib.compress(text.encode())
+
+
+def could_be_manifest(value: Any) -> bool:
+    """Whether an array has a manifest's type and room. It may have batch axes in front."""
+    shape = getattr(value, "shape", None) or (0,)
+    return getattr(value, "dtype", None) == np.uint8 and shape[-1] >= _ROOM_WITHOUT_ROWS
 
 
 def read_manifest(manifest: Any) -> Manifest:
@@ -71,7 +114,11 @@ def _decode(data: bytes) -> Manifest:
     leaves = content["leaves"]
     paths = tuple(row for leaf in leaves for row in row_paths(*leaf))
     stacked = frozenset(row for leaf in leaves if leaf[1] is not None for row in row_paths(*leaf))
-    return Manifest(paths, stacked, float(content["ord"]))
+    about = {name: content[name] for name in Manifest._fields[3:] if content.get(name) is not None}
+    if "conduct" in about:
+        on_exploding, on_nonfinite, exempt, max_global_norm = about["conduct"]
+        about["conduct"] = Conduct(on_exploding, on_nonfinite, tuple(exempt), max_global_norm)
+    return Manifest(paths, stacked, float(content["ord"]), **about)
 
 
 def rows_at_update(

@@ -198,7 +198,8 @@ def _euclidean(batch: _Batch) -> jax.Array:
         growth[group.rows] = _growth(group.leaves[0].dtype)
 
     if on_one_cpu():
-        # A second sum is dear here, and a branch is free.
+        # On one CPU a second pass over the gradient is slow and a branch costs nothing, so the
+        # scaled sum is taken only on a step where the plain one overflows.
         plain = batch.shards.sum(batch.reduce(_sum_squares))
         shrunk = lax.cond(
             jnp.isfinite(plain).all(),

@@ -14,7 +14,6 @@ from optax_gradguard._core.state import Action, GuardState, Interventions
 from optax_gradguard._jax.devices import AxisName
 from optax_gradguard._measure.adaptive import adaptive
 from optax_gradguard._measure.bounds import Bound, Limit
-from optax_gradguard._transforms.masks import masked_rows
 from optax_gradguard._transforms.monitor import Monitor
 from optax_gradguard._transforms.policy import Decision, Policy
 from optax_gradguard._transforms.skipping import update_with_skips
@@ -87,9 +86,11 @@ def guard_anomalous_norms(
     skips_steps = Action.SKIP_STEP in policy.possible
     skips_leaves = Action.SKIP_LEAF in policy.possible
 
+    def describe(rows: Rows) -> dict[str, Any]:
+        return {"kind": "guard", "signal": "gradient", "conduct": policy.conduct(rows)}
+
     def init(params: optax.Params) -> Any:
-        rows, tracked = monitor.init(params)
-        masked_rows(mask, rows)
+        rows, tracked = monitor.init(params, describe)
         return GuardState(
             *tracked,
             step_skipped=jnp.zeros((), bool),
@@ -130,7 +131,7 @@ def guard_anomalous_norms(
         else:
             updates, inner_state = run_inner(updates)
 
-        tracked = monitor.record(state, found, decision.skip_step)
+        tracked = monitor.record(state, found, describe, decision.skip_step)
         interventions = _note(state.interventions, decision, tracked.steps_seen)
         return updates, GuardState(*tracked, decision.skip_step, interventions, inner_state)
 

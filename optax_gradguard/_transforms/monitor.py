@@ -1,5 +1,6 @@
 """Measure, judge and record: the part of an update that trackers and guards share."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,9 @@ from optax_gradguard._jax.devices import AxisName
 from optax_gradguard._measure.bounds import BASELINE_FIELDS, Bound, Side, require_ordered
 from optax_gradguard._measure.norms import check_ord, combine_norms, row_norms
 from optax_gradguard._measure.verdicts import Verdicts, judge
+
+Describe = Callable[[Rows], dict[str, Any]]
+"""Gives what the manifest says besides the rows, as keyword arguments of `write_manifest`."""
 
 
 class Inspection(NamedTuple):
@@ -51,7 +55,7 @@ class Monitor:
         self.stacked = stacked
         self.axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
 
-    def init(self, params: Any) -> tuple[Rows, TrackState]:
+    def init(self, params: Any, describe: Describe) -> tuple[Rows, TrackState]:
         rows = Rows.at_init(params, self.stacked)
         require_ordered(self.lower, self.upper, rows)
         width, dtype = rows.width, rows.dtype
@@ -70,7 +74,7 @@ class Monitor:
                 baselines=jnp.zeros((2, BASELINE_FIELDS, width), jnp.float32),
             ),
             ring=fresh_ring(self.history, width, dtype),
-            manifest=write_manifest(rows, self.ord),
+            manifest=write_manifest(rows, self.ord, **describe(rows)),
         )
 
     def inspect(self, updates: Any, state: TrackState | GuardState, params: Any) -> Inspection:
@@ -90,7 +94,11 @@ class Monitor:
 
     @jax.named_scope("gradguard_record")
     def record(
-        self, state: TrackState | GuardState, found: Inspection, skipped: jax.Array | bool = False
+        self,
+        state: TrackState | GuardState,
+        found: Inspection,
+        describe: Describe,
+        skipped: jax.Array | bool = False,
     ) -> TrackState:
         """The state after a step."""
         step = jnp.asarray(optax.safe_increment(state.steps_seen))
@@ -115,7 +123,7 @@ class Monitor:
                 baselines=found.baselines,
             ),
             ring=ring,
-            manifest=write_manifest(found.rows, self.ord, state.manifest),
+            manifest=write_manifest(found.rows, self.ord, state.manifest, **describe(found.rows)),
         )
 
     def _require_same_history(self, state: TrackState | GuardState) -> None:

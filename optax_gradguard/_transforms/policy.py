@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_gradguard._core.manifest import Conduct
 from optax_gradguard._core.rows import Leaf, Rows
 from optax_gradguard._core.state import Action
 from optax_gradguard._jax.devices import on_one_cpu
@@ -74,6 +75,17 @@ class Policy:
         if max_global_norm is not None:
             self.possible.add(Action.CLIP)
         self.acts_on_leaves = bool(self.possible & {Action.CLIP, *_ZEROING})
+
+    def conduct(self, rows: Rows) -> Conduct:
+        """What the manifest says of this policy. It also checks `mask` against the rows."""
+        # An array may be traced at one call and not at the next, as under `inject_hyperparams`.
+        bound = self.max_global_norm
+        return Conduct(
+            on_exploding=self.on_exploding.name.lower(),
+            on_nonfinite=self.on_nonfinite.name.lower(),
+            exempt=tuple(np.flatnonzero(~masked_rows(self.mask, rows)).tolist()),
+            max_global_norm=float(bound) if isinstance(bound, int | float) else None,
+        )
 
     def decide(self, found: Inspection, count: jax.Array) -> Decision:
         """Chooses each row's action and factor, after `count` earlier updates."""

@@ -65,7 +65,7 @@ def track_grad_stats(
             measured_at=jnp.zeros((), jnp.int32),
             threshold_used=jnp.zeros((), rows.dtype),
             **no_statistics(rows.width, bins, rows.dtype)._asdict(),
-            manifest=write_manifest(rows),
+            manifest=write_manifest(rows, kind="stats"),
         )
 
     def update(
@@ -78,7 +78,8 @@ def track_grad_stats(
         with jax.named_scope("gradguard_stats"):
             limit = jnp.asarray(threshold, state.threshold_used.dtype)
             state = _advance(state, rows.values, limit, layers=rows.layers, every=every)
-            return updates, state._replace(manifest=write_manifest(rows, previous=state.manifest))
+            manifest = write_manifest(rows, previous=state.manifest, kind="stats")
+            return updates, state._replace(manifest=manifest)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -1,11 +1,12 @@
 """The transformation that only looks."""
 
-from typing import Any
+from typing import Any, Literal
 
 import optax
 
 from optax_gradguard._core.checks import require_state
 from optax_gradguard._core.patterns import Pattern
+from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.state import GuardState, TrackState
 from optax_gradguard._jax.devices import AxisName
 from optax_gradguard._measure.bounds import Bound
@@ -20,6 +21,7 @@ def track_grad_norms(
     stacked: Pattern | None = None,
     history: int = 0,
     axis_name: AxisName | None = None,
+    signal: Literal["gradient", "update", "weight"] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Records the norm of every leaf in the optimizer state, and passes the updates on unchanged.
 
@@ -32,6 +34,8 @@ def track_grad_norms(
             measured and judged alone.
         history: How many past steps to keep for `read_history`.
         axis_name: Inside `shard_map`, the mesh axis or axes along which leaves may be shards.
+        signal: What passes through the tracker, so that reports call it by its name. By default
+            that is updates if the tracker follows an optimizer in a chain, and else gradients.
 
     Returns:
         A transformation whose state `read_report` reads.
@@ -45,8 +49,14 @@ def track_grad_norms(
     """
     monitor = Monitor(ord, min_norm, max_norm, stacked, history, axis_name)
 
+    if signal not in ("gradient", "update", "weight", None):
+        raise ValueError(f"`signal` must be 'gradient', 'update' or 'weight'; got {signal!r}.")
+
+    def describe(rows: Rows) -> dict[str, Any]:
+        return {"kind": "track", "signal": signal}
+
     def init(params: optax.Params) -> Any:
-        _, state = monitor.init(params)
+        _, state = monitor.init(params, describe)
         return state
 
     def update(
@@ -54,6 +64,6 @@ def track_grad_norms(
     ) -> tuple[optax.Updates, Any]:
         del extra_args
         require_state(state, TrackState | GuardState, "the `init` of `track_grad_norms`")
-        return updates, monitor.record(state, monitor.inspect(updates, state, params))
+        return updates, monitor.record(state, monitor.inspect(updates, state, params), describe)
 
     return optax.GradientTransformationExtraArgs(init, update)
