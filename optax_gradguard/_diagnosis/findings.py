@@ -11,6 +11,7 @@ from optax_gradguard._run.history import History
 from optax_gradguard._run.run import Run
 from optax_gradguard._run.stats import HIGH_VANISHING
 from optax_gradguard._text.escaping import list_paths
+from optax_gradguard._text.numbers import count_of, number
 
 
 class Finding(NamedTuple):
@@ -53,16 +54,6 @@ def when(finding: Finding, history: History) -> str:
 def _is_unbroken(history: History) -> bool:
     """Whether a step that was not recorded can only lie before the first that was."""
     return len(history) > 0 and history.steps[-1] - history.steps[0] < len(history)
-
-
-def number(value: float) -> str:
-    """A norm, as summaries show it."""
-    return "-" if math.isnan(value) else f"{value:.3g}".replace("inf", "Inf")
-
-
-def count_of(count: int, one: str, many: str = "") -> str:
-    """A count with its noun."""
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def _names(history: History, columns: Sequence[int] | np.ndarray) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 from optax_gradguard._core.checks import check_count
 from optax_gradguard._jax.devices import with_auto_axes
 from optax_gradguard._measure.binning import Binned, bin_arrays
+from optax_gradguard._text.numbers import jsonable
 
 Array = jax.Array | np.ndarray
 
@@ -132,8 +133,7 @@ class MetricsHistogram:
 
     def to_json(self) -> str:
         """The fields as strict JSON. A sum that overflowed becomes the string `"Infinity"`."""
-        loose = json.dumps(self.to_dict())
-        return json.dumps(json.loads(loose, parse_constant=str))
+        return json.dumps(jsonable(self.to_dict()))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "MetricsHistogram":

@@ -9,9 +9,22 @@ import numpy as np
 
 from optax_gradguard._core.checks import check_count
 from optax_gradguard._core.patterns import Pattern, matcher
-from optax_gradguard._run import rendering
+from optax_gradguard._core.state import Action
+from optax_gradguard._run.ranking import worst_first
 from optax_gradguard._run.scalars import scalar_names, scalar_prefix
 from optax_gradguard._text.escaping import list_paths
+from optax_gradguard._text.numbers import count_of
+from optax_gradguard._text.table import Table, as_rich
+
+DONE = {
+    Action.FLAG: "flagged only",
+    Action.CLIP: "clipped",
+    Action.ZERO: "zeroed",
+    Action.SKIP_LEAF: "leaf skipped",
+    Action.SKIP_STEP: "step skipped",
+}
+_COLOURS = {"nonfinite": "bold red", "exploding": "yellow", "vanishing": "cyan"}
+_MOST_LINES = 10
 
 
 class StuckError(RuntimeError):
@@ -144,17 +157,64 @@ class Report:
             return peak
         return peak * float(np.linalg.norm(norms / peak, self._ord))
 
+    def _headline(self) -> str:
+        leaves = count_of(len(self.norms), "leaf", "leaves")
+        if self.step == 0:
+            return f"step 0: no update yet, {leaves}"
+        verdicts = [f"{len(found)} {name}" for name in _COLOURS if (found := getattr(self, name))]
+        text = f"step {self.step}: global norm {self.global_norm:.3g}, "
+        text += f"{', '.join(verdicts) or 'none flagged'} of {leaves}"
+        if self.skipped:
+            text += f"; step skipped ({self.skip_streak} in a row, {self.total_skips} in all)"
+        elif self.total_skips:
+            text += f"; {self.total_skips} skipped earlier"
+        return text + ("; clipped to max_global_norm" if self._globally_clipped else "")
+
+    def _table(self) -> Table:
+        """The worst leaves, or the largest if all is well."""
+        if self.step == 0 or not self.norms:
+            return Table(self._headline())
+        flagged = self.flagged
+        paths = list(flagged or self.norms)
+        norms = np.array([self.norms[path] for path in paths])
+        with np.errstate(all="ignore"):
+            excess = norms / [self.bounds.get(path, 0) for path in paths]
+            order = worst_first(
+                nonfinite=[path in self.nonfinite for path in paths],
+                exploding=np.where([path in self.exploding for path in paths], excess, 0),
+                vanishing=np.where([path in self.vanishing for path in paths], 1 / norms, 0),
+                sizes=np.zeros(len(paths)) if flagged else norms,
+            )
+        lines = [("leaf", "norm", "verdict", "bound", "action")]
+        lines += [self._line(paths[i]) for i in order[:_MOST_LINES]]
+        rest = len(paths) - _MOST_LINES
+        note = f"... and {rest} more {'flagged' if flagged else 'with smaller norms'}"
+        styles = [_COLOURS.get(line[2], "") for line in lines]
+        return Table(self._headline(), lines, styles, note if rest > 0 else "")
+
+    def _line(self, path: str) -> tuple[str, str, str, str, str]:
+        verdict = next((name for name in _COLOURS if path in getattr(self, name)), "")
+        bound = (self._lower_bounds if verdict == "vanishing" else self.bounds).get(path)
+        action = Action.SKIP_STEP if self.skipped else Action(self._actions.get(path, 0))
+        return (
+            list_paths([path]),
+            f"{self.norms[path]:.3g}",
+            verdict or "ok",
+            "-" if bound is None else f"{bound:.3g}",
+            DONE[action] if verdict else "-",
+        )
+
     def __repr__(self) -> str:
-        return f"<Report: {rendering.headline(self)}>"
+        return f"<Report: {self._headline()}>"
 
     def __str__(self) -> str:
-        return rendering.as_text(self)
+        return self._table().as_text()
 
     def __rich__(self) -> Any:
-        return rendering.as_rich(self)
+        return as_rich(self._table().styled())
 
     def _repr_html_(self) -> str:
-        return rendering.as_html(self)
+        return self._table().as_html()
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

@@ -39,7 +39,7 @@ def render_page(run: Run, title: str) -> str:
         summary=summary,
         findings=[(when(finding, run.history), finding) for finding in summary.findings],
         headings=LEAF_HEADINGS,
-        rows=[(leaf.column, leaf_cells(leaf, run.history)) for leaf in summary.leaves],
+        lines=[(leaf.column, leaf_cells(leaf, run.history)) for leaf in summary.leaves],
         has_plots=bool(len(run.history) and run.history.paths),
         data=_plot_data(run, summary),
         library=library.read_text(encoding="utf-8"),
@@ -55,16 +55,16 @@ def _plot_data(run: Run, summary: Summary) -> dict[str, Any]:
     def curve(values: np.ndarray | None, marked: Any = ()) -> dict[str, str] | None:
         if values is None:
             return None
-        rows = np.union1d(thin_line(values), marked).astype(int)
-        rows = rows[np.isfinite(values[rows])]
-        return {"x": _packed(history.steps[rows], "<f8"), "y": _packed(values[rows], "<f8")}
+        indices = np.union1d(thin_line(values), marked).astype(int)
+        indices = indices[np.isfinite(values[indices])]
+        return {"x": _packed(history.steps[indices], "<f8"), "y": _packed(values[indices], "<f8")}
 
     return {
         "paths": [list_paths([path]) for path in history.paths],
         "medians": _log10([leaf.median for leaf in sorted(summary.leaves)]),
         "loss": curve(history.losses),
         "globalNorm": curve(history.global_norm, events["exploding"]),
-        "events": {kind: history.steps[rows].tolist() for kind, rows in events.items()},
+        "events": {kind: history.steps[indices].tolist() for kind, indices in events.items()},
         "verdictBits": {kind: 1 << code for kind, code in VERDICTS.items()},
         "firstSteps": grid.first_steps.tolist(),
         "lastSteps": grid.last_steps.tolist(),

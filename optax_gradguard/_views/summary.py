@@ -1,4 +1,4 @@
-"""A run in short, with a row for each leaf: the source of both the page and `show`."""
+"""A run in short, with a line for each leaf: the source of both the page and `show`."""
 
 import dataclasses
 import math
@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_gradguard._diagnosis.counting import first_nonfinite_steps, first_steps, verdict_counts
-from optax_gradguard._diagnosis.findings import Finding, count_of, find_trouble, number
+from optax_gradguard._diagnosis.findings import Finding, find_trouble
 from optax_gradguard._run.history import History
+from optax_gradguard._run.ranking import worst_first
 from optax_gradguard._run.run import VERDICTS, Run
 from optax_gradguard._text.escaping import list_paths
+from optax_gradguard._text.numbers import count_of, number
 
 _COLUMNS_AT_ONCE = 16
 
@@ -47,14 +49,10 @@ def summarize(run: Run) -> Summary:
     history = run.history
     counts = {kind: verdict_counts(run, kind) for kind in VERDICTS}
     first_nonfinite = first_nonfinite_steps(run)
-    leaves = sorted(_leaves(history, counts, first_nonfinite), key=_severity, reverse=True)
+    leaves = list(_leaves(history, counts, first_nonfinite))
+    leaves = [leaves[i] for i in worst_first(**counts, sizes=[leaf.peak for leaf in leaves])]
     notes = [*run.notes, *_blind_spots(run)]
     return Summary(_extent(history), find_trouble(run, counts, first_nonfinite), leaves, notes)
-
-
-def _severity(leaf: LeafSummary) -> tuple[float, ...]:
-    peak = 0.0 if math.isnan(leaf.peak) else leaf.peak
-    return leaf.nonfinite, leaf.exploding, leaf.vanishing, peak
 
 
 def _extent(history: History) -> str:
@@ -89,15 +87,15 @@ def _leaves(
     for start in range(0, len(history.paths), _COLUMNS_AT_ONCE):
         block = np.ascontiguousarray(history.norms[:, start : start + _COLUMNS_AT_ONCE].T)
         for column, norms in enumerate(block, start):
-            rows = np.flatnonzero(np.isfinite(norms))
-            finite = norms[rows].astype(np.float64)
+            indices = np.flatnonzero(np.isfinite(norms))
+            finite = norms[indices].astype(np.float64)
             yield LeafSummary(
                 column=column,
                 path=history.paths[column],
                 last=float(norms[-1]) if len(norms) else math.nan,
-                median=float(np.median(finite)) if len(rows) else math.nan,
-                peak=float(finite.max()) if len(rows) else math.nan,
-                peak_step=int(history.steps[rows[finite.argmax()]]) if len(rows) else None,
+                median=float(np.median(finite)) if len(indices) else math.nan,
+                peak=float(finite.max()) if len(indices) else math.nan,
+                peak_step=int(history.steps[indices[finite.argmax()]]) if len(indices) else None,
                 first_flagged=first.get(column),
                 maybe_earlier=bool(maybe_earlier[column]),
                 **{kind: int(counts[kind][column]) for kind in VERDICTS},
@@ -111,7 +109,7 @@ LEAF_HEADINGS = (
 
 
 def leaf_cells(leaf: LeafSummary, history: History) -> tuple[str, ...]:
-    """A leaf's row of the table, under `LEAF_HEADINGS`."""
+    """A leaf's line of the table, under `LEAF_HEADINGS`."""
     is_nan = math.isnan(leaf.last) and len(history) and history.verdicts[-1, leaf.column]
     peak, first = ("-" if x is None else f"{x:,}" for x in (leaf.peak_step, leaf.first_flagged))
     if leaf.maybe_earlier:

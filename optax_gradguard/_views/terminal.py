@@ -6,6 +6,7 @@ from rich.text import Text
 from optax_gradguard._diagnosis.findings import when
 from optax_gradguard._run.run import Run
 from optax_gradguard._text.escaping import printable
+from optax_gradguard._text.table import align
 from optax_gradguard._views.summary import LEAF_HEADINGS, leaf_cells, summarize
 
 _MOST_LEAVES = 10
@@ -41,10 +42,8 @@ def print_summary(run: Run, title: str) -> None:
     if not len(run.history) or not summary.leaves:
         return
     rows = [LEAF_HEADINGS, *(leaf_cells(x, run.history) for x in summary.leaves[:_MOST_LEAVES])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     line()
-    for row in rows:
-        figures = (cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))
-        line("  ".join([row[0].ljust(widths[0]), *figures]), "bold" if row is LEAF_HEADINGS else "")
+    for i, text in enumerate(align(rows, figures_from=1)):
+        line(text, "" if i else "bold")
     if (rest := len(summary.leaves) - _MOST_LEAVES) > 0:
         line(f"... and {rest:,} more, which `optax-gradguard report` lists", "dim")

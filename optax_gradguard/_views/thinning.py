@@ -30,8 +30,18 @@ class Grid(NamedTuple):
     """The largest vanishing fraction."""
 
 
+def bucket_starts(length: int, count: int) -> np.ndarray:
+    """Where each of up to `count` buckets starts. Their lengths differ by one at most."""
+    return np.linspace(0, length, min(length, count) + 1).round().astype(int)[:-1]
+
+
+def pool(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The largest value in each bucket along the first axis, so that no spike or mark is lost."""
+    return np.fmax.reduceat(values, starts) if len(starts) else values
+
+
 def _buckets(length: int, count: int) -> list[slice]:
-    edges = np.linspace(0, length, min(length, count) + 1).round().astype(int).tolist()
+    edges = [*bucket_starts(length, count).tolist(), length]
     return [slice(*ends) for ends in itertools.pairwise(edges)]
 
 
@@ -41,20 +51,22 @@ def thin_grid(history: History) -> Grid:
     buckets = _buckets(len(history), max(min(MOST_COLUMNS, MOST_CELLS // max(width, 1)), 16))
     shape, columns = (width, len(buckets)), np.arange(width)
     norms, bounds = np.full(shape, np.nan), np.full(shape, np.nan)
-    verdicts, fractions = np.zeros(shape, np.uint8), np.full(shape, np.nan)
     for i, bucket in enumerate(buckets):
         block = history.norms[bucket]
         block = np.where(np.isfinite(block), block, -np.inf)
-        rows = block.argmax(axis=0)
-        norms[:, i] = block[rows, columns]
+        indices = block.argmax(axis=0)
+        norms[:, i] = block[indices, columns]
         if history.bounds is not None:
-            bounds[:, i] = history.bounds[bucket][rows, columns]
-        if history.vanishing_frac is not None:
-            fractions[:, i] = np.fmax.reduce(history.vanishing_frac[bucket])
-        for code in VERDICTS.values():
-            verdicts[(history.verdicts[bucket] == code).any(axis=0), i] |= 1 << code
+            bounds[:, i] = history.bounds[bucket][indices, columns]
+    starts = np.array([bucket.start for bucket in buckets], int)
+    verdicts = np.zeros(shape, np.uint8)
+    for code in VERDICTS.values():
+        verdicts[pool(history.verdicts == code, starts).T] |= 1 << code
+    fractions = np.full(shape, np.nan)
+    if history.vanishing_frac is not None:
+        fractions = pool(history.vanishing_frac, starts).T
     return Grid(
-        first_steps=history.steps[[bucket.start for bucket in buckets]],
+        first_steps=history.steps[starts],
         last_steps=history.steps[[bucket.stop - 1 for bucket in buckets]],
         norms=np.where(np.isfinite(norms), norms, np.nan),
         bounds=bounds if np.isfinite(bounds).any() else None,
@@ -64,34 +76,34 @@ def thin_grid(history: History) -> Grid:
 
 
 def thin_line(values: np.ndarray) -> np.ndarray:
-    """The rows of a curve to draw: its ends, each bucket's extremes, and the spikes besides.
+    """The indices of a curve to draw: its ends, each bucket's extremes, and the spikes besides.
 
     A spike lies far from its bucket's median, by the bucket's own median deviation. So a small
     spike is kept even beside a large one.
     """
-    rows = np.flatnonzero(np.isfinite(values))
-    if len(rows) <= 4 * LINE_BUCKETS:
-        return rows
-    values = values[rows].astype(np.float64)
-    kept, scores = [0, len(rows) - 1], np.zeros(len(rows))
+    indices = np.flatnonzero(np.isfinite(values))
+    if len(indices) <= 4 * LINE_BUCKETS:
+        return indices
+    values = values[indices].astype(np.float64)
+    kept, scores = [0, len(indices) - 1], np.zeros(len(indices))
     with np.errstate(all="ignore"):
-        for bucket in _buckets(len(rows), LINE_BUCKETS):
+        for bucket in _buckets(len(indices), LINE_BUCKETS):
             kept += [bucket.start + values[bucket].argmin(), bucket.start + values[bucket].argmax()]
         # Fewer and longer buckets, so that a few spikes cannot move the median.
-        for bucket in _buckets(len(rows), len(rows) // 64):
+        for bucket in _buckets(len(indices), len(indices) // 64):
             deviations = np.abs(values[bucket] - np.median(values[bucket]))
             scores[bucket] = deviations / np.median(deviations)
     spikes = np.flatnonzero(scores > _SPIKE_DEVIATIONS)
     spikes = spikes[np.argsort(-scores[spikes], kind="stable")[:MOST_SPIKES]]
     # Without its neighbours, a spike of one step would be drawn as a slow climb.
-    beside = np.clip(spikes[:LINE_BUCKETS, None] + [-1, 1], 0, len(rows) - 1)
-    return rows[np.unique(np.concatenate([kept, spikes, beside.ravel()]))]
+    beside = np.clip(spikes[:LINE_BUCKETS, None] + [-1, 1], 0, len(indices) - 1)
+    return indices[np.unique(np.concatenate([kept, spikes, beside.ravel()]))]
 
 
 def thin_marks(marks: np.ndarray) -> np.ndarray:
-    """The marked rows. Of too many to draw, the first and last in each bucket."""
-    rows = np.flatnonzero(marks)
-    if len(rows) <= 2 * LINE_BUCKETS:
-        return rows
-    changes = np.diff(rows * LINE_BUCKETS // len(marks)) != 0
-    return rows[np.append(True, changes) | np.append(changes, True)]
+    """The marked indices. Of too many to draw, the first and last in each bucket."""
+    indices = np.flatnonzero(marks)
+    if len(indices) <= 2 * LINE_BUCKETS:
+        return indices
+    changes = np.diff(indices * LINE_BUCKETS // len(marks)) != 0
+    return indices[np.append(True, changes) | np.append(changes, True)]

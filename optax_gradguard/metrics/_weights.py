@@ -40,7 +40,7 @@ def compute_weight_stats(
     except (re.error, TypeError) as error:
         raise ValueError(
             f"`repattern` must be a regex such as '.*kernel', and static under `jit`; "
-            f"got {repattern!r}: {error}."
+            f"got {repattern!r}: {error}. It is not a glob: write '.*' for '*'."
         ) from None
     leaves, owners = [], {}
     for keys, leaf in flatten_with_keys(params):

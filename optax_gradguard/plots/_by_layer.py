@@ -64,18 +64,18 @@ def plot_summary_statistics(history: History, step: int | None = None) -> "Figur
     """
     quantities.check_history(history)
     panels = [*quantities.magnitudes(history), quantities.vanishing(history)]
-    row = quantities.row_of(panels[-1], step)
+    index = quantities.index_of(panels[-1], step)
     order = in_layer_order(locate(history.paths, history.stacked))
-    title = f"Gradients of all leaves at step {history.steps[row]}"
+    title = f"Gradients of all leaves at step {history.steps[index]}"
     figure, all_axes = drawing.new_figure(title, (11, 8.5), len(panels), sharex=True)
     look = drawing.style(0) | {"linestyle": "none", "markersize": 5 if len(order) < 100 else 2.5}
     for axes, quantity in zip(all_axes, panels, strict=True):
-        values, bad = quantity.take(row, order)
+        values, bad = quantity.take(index, order)
         drawing.set_scale(axes, values, quantity.is_fraction)
         drawing.draw_series(axes, np.arange(len(order)), values, bad, **look)
         axes.set_ylabel(quantity.label)
     drawing.label_leaves(all_axes[-1].xaxis, [history.paths[i] for i in order], 60, rotation=90)
-    drawing.name_nonfinite(figure, history.paths, history.nonfinite[row])
+    drawing.name_nonfinite(figure, history.paths, history.nonfinite[index])
     drawing.add_legend(figure)
     return figure
 
@@ -83,8 +83,8 @@ def plot_summary_statistics(history: History, step: int | None = None) -> "Figur
 def _by_layer(
     history: History, quantity: quantities.Quantity, step: int | None, title: str
 ) -> "Figure":
-    row = quantities.row_of(quantity, step)
-    values, bad = quantity.take(row)
+    index = quantities.index_of(quantity, step)
+    values, bad = quantity.take(index)
     places = locate(history.paths, history.stacked)
     kinds: dict[str, list[int]] = collections.defaultdict(list)
     outside = []
@@ -92,7 +92,7 @@ def _by_layer(
         (outside if places[i].layer is None else kinds[places[i].kind]).append(i)
 
     widths = [12] * bool(kinds) + [min(1 + len(outside) / 2, 6)] * bool(outside)
-    title = f"{title} at step {history.steps[row]}"
+    title = f"{title} at step {history.steps[index]}"
     size = (11, 6.5 if outside else 5)
     figure, panels = drawing.new_figure(
         title, size, 1, len(widths), width_ratios=widths, sharey=True
@@ -123,13 +123,15 @@ def _by_layer(
         drawing.label_leaves(axes.xaxis, paths, 16 if kinds else 60, rotation=90)
         axes.set_xlim(-0.5 - len(outside) / 100, len(outside) * 1.01 - 0.5)
         axes.set_xlabel("other leaves" if kinds else "leaf")
-    drawing.name_nonfinite(figure, history.paths, history.nonfinite[row])
+    drawing.name_nonfinite(figure, history.paths, history.nonfinite[index])
     drawing.add_legend(figure)
     return figure
 
 
 def _worst(kinds: dict[str, list[int]], badness: np.ndarray) -> list[str]:
     """As many kinds as a legend can name, in their own order."""
-    scores = {kind: np.fmax.reduce(badness[rows], initial=-np.inf) for kind, rows in kinds.items()}
+    scores = {
+        kind: np.fmax.reduce(badness[leaves], initial=-np.inf) for kind, leaves in kinds.items()
+    }
     chosen = sorted(kinds, key=lambda kind: -scores[kind])[: drawing.MOST_NAMED]
     return [kind for kind in kinds if kind in chosen]

@@ -7,6 +7,7 @@ import numpy as np
 
 from optax_gradguard._core.checks import check_count
 from optax_gradguard._run.history import History
+from optax_gradguard._views.thinning import bucket_starts, pool
 from optax_gradguard.plots import _drawing as drawing
 from optax_gradguard.plots import _quantities as quantities
 from optax_gradguard.plots._layers import in_layer_order, locate
@@ -52,33 +53,29 @@ def plot_norm_heatmap(history: History) -> "Figure":
     return _heatmap(history, quantities.norms(history), slice(None), "Gradient norms")
 
 
-def _heatmap(history: History, quantity: quantities.Quantity, rows: Any, title: str) -> "Figure":
+def _heatmap(history: History, quantity: quantities.Quantity, indices: Any, title: str) -> "Figure":
     order = in_layer_order(locate(history.paths, history.stacked))
-    down, across = (
-        math.ceil(n / most)
-        for n, most in zip((len(order), len(history.steps[rows])), _MOST_CELLS, strict=True)
-    )
+    steps = history.steps[indices]
+    down, across = math.ceil(len(order) / _MOST_CELLS[0]), math.ceil(len(steps) / _MOST_CELLS[1])
+    first_leaves = bucket_starts(len(order), math.ceil(len(order) / down))
+    first_steps = bucket_starts(len(steps), math.ceil(len(steps) / across))
 
-    def pool(cells: np.ndarray, function: np.ufunc) -> np.ndarray:
-        cells = cells[rows]
-        cells = function.reduceat(cells, np.arange(0, len(cells), across)).T[order]
-        return function.reduceat(cells, np.arange(0, len(cells), down))
+    def thin(cells: np.ndarray) -> np.ndarray:
+        return pool(pool(cells[indices], first_steps).T[order], first_leaves)
 
-    pooled = quantity._replace(
-        values=pool(quantity.values, np.fmax), nonfinite=pool(quantity.nonfinite, np.logical_or)
-    )
+    pooled = quantity._replace(values=thin(quantity.values), nonfinite=thin(quantity.nonfinite))
     values, bad = pooled.take()
     if down * across > 1:
-        title += f" (a cell is the largest in a block of {down} by {across})"
+        title += f" (a cell is the largest in a block of up to {down} by {across})"
     figure, (axes,) = drawing.new_figure(title, (11, min(2.5 + 0.16 * len(order), 9)))
     _draw_cells(figure, axes, values, bad, quantity)
-    drawing.label_leaves(axes.yaxis, [history.paths[i] for i in order[::down]], 55)
+    drawing.label_leaves(axes.yaxis, [history.paths[order[i]] for i in first_leaves], 55)
     # The columns are evenly spaced even where the recorded steps are not.
-    steps = history.steps[rows][::across]
+    steps = steps[first_steps]
     ticks = range(0, len(steps), math.ceil(len(steps) / 10))
     axes.set_xticks(ticks, [str(steps[i]) for i in ticks])
     axes.set_xlabel("step")
-    drawing.name_nonfinite(figure, history.paths, history.nonfinite[rows])
+    drawing.name_nonfinite(figure, history.paths, history.nonfinite[indices])
     drawing.add_legend(figure)
     return figure
 

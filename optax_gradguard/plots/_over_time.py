@@ -8,6 +8,7 @@ import numpy as np
 
 from optax_gradguard._core.patterns import Pattern, is_pattern, matcher, require_matches
 from optax_gradguard._run.history import History
+from optax_gradguard._run.ranking import worst_first
 from optax_gradguard.plots import _drawing as drawing
 from optax_gradguard.plots import _quantities as quantities
 from optax_gradguard.plots._layers import locate
@@ -41,17 +42,17 @@ def plot_vanishing_over_time(history: History, layers_to_show: Layers = None) ->
     quantities.check_history(history)
     lines = _choose_lines(history, layers_to_show)
     quantity = quantities.vanishing(history)
-    rows = quantity.recorded()
+    indices = quantity.recorded()
     figure, (axes,) = drawing.new_figure("Vanishing gradients over time", (11, 5))
     drawing.set_scale(axes, quantity.values, is_fraction=True)
     rest = {"color": drawing.GREY, "zorder": 1, "label": f"{len(lines) - drawing.MOST_NAMED} more"}
     for i, (name, columns) in enumerate(lines.items()):
-        values, bad = (x[rows] for x in quantity.take(columns=columns))
+        values, bad = (x[indices] for x in quantity.take(columns=columns))
         known = np.count_nonzero(~np.isnan(values), axis=1)
         mean = np.nansum(values, axis=1) / np.where(known > 0, known, np.nan)
         look = drawing.style(i) | {"label": drawing.label(name)} if i < drawing.MOST_NAMED else rest
-        every = max(len(rows) // _MOST_DOTS, 1)
-        drawing.draw_series(axes, history.steps[rows], mean, bad.any(1), markevery=every, **look)
+        every = max(len(indices) // _MOST_DOTS, 1)
+        drawing.draw_series(axes, history.steps[indices], mean, bad.any(1), markevery=every, **look)
     axes.set(xlabel="step", ylabel=quantity.label)
     drawing.whole_ticks(axes.xaxis)
     shown = sorted({i for columns in lines.values() for i in columns})
@@ -169,10 +170,10 @@ def _draw_leaves(axes: Any, history: History, dots: str) -> None:
         points = np.column_stack(
             [np.where(flagged[:, named], history.norms[:, named], np.nan), worst]
         )
-        rows, columns = np.nonzero(~np.isnan(points))
-        if rows.size:
+        indices, columns = np.nonzero(~np.isnan(points))
+        if indices.size:
             look = {"color": "k", "markerfacecolor": "none", "markersize": 5, "label": name}
-            axes.plot(steps[rows], points[rows, columns], marker, markeredgewidth=0.7, **look)
+            axes.plot(steps[indices], points[indices, columns], marker, markeredgewidth=0.7, **look)
 
 
 def _extremes(norms: np.ndarray, where: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -184,9 +185,10 @@ def _extremes(norms: np.ndarray, where: np.ndarray) -> tuple[np.ndarray, np.ndar
 def _most_notable(history: History) -> np.ndarray:
     """The leaves to draw one by one: for each verdict the first to get it, then the largest."""
 
-    def first(flags: np.ndarray) -> np.ndarray:
-        return np.where(flags.any(0), flags.argmax(0), len(flags))
+    def earliness(flags: np.ndarray) -> np.ndarray:
+        return np.where(flags.any(0), len(flags) - flags.argmax(0), 0)
 
     peaks = np.max(history.norms, axis=0, where=np.isfinite(history.norms), initial=0)
-    keys = (-peaks, first(history.vanishing), first(history.exploding), first(history.nonfinite))
-    return np.sort(np.lexsort(keys)[: len(drawing.COLOURS)])
+    nonfinite, exploding, vanishing = history.nonfinite, history.exploding, history.vanishing
+    order = worst_first(earliness(nonfinite), earliness(exploding), earliness(vanishing), peaks)
+    return np.sort(order[: len(drawing.COLOURS)])

@@ -22,10 +22,10 @@ class Quantity(NamedTuple):
         known = np.flatnonzero(~np.isnan(self.values).all(1) | self.nonfinite.any(1))
         return known if known.size else np.arange(len(self.values))
 
-    def take(self, rows: Any = slice(None), columns: Any = slice(None)) -> tuple[Any, Any]:
+    def take(self, indices: Any = slice(None), columns: Any = slice(None)) -> tuple[Any, Any]:
         """Some values, NaN where they are no number to draw, and where they are non-finite."""
-        values = self.values[rows][..., columns]
-        bad = self.nonfinite[rows][..., columns] | np.isinf(values)
+        values = self.values[indices][..., columns]
+        bad = self.nonfinite[indices][..., columns] | np.isinf(values)
         return np.where(bad, np.nan, values.astype(np.float64)), bad
 
 
@@ -71,7 +71,7 @@ def vanishing(history: History) -> Quantity:
     return Quantity("vanishing fraction", history.vanishing_frac, history.nonfinite, True)
 
 
-def row_of(quantity: Quantity, step: Any) -> int:
+def index_of(quantity: Quantity, step: Any) -> int:
     """Checks an index into the steps. None means the latest at which there are values."""
     count = len(quantity.values)
     if step is None:

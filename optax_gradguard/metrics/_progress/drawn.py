@@ -6,8 +6,9 @@ from typing import Any
 import rich.progress
 import rich.text
 
+from optax_gradguard._text.numbers import jsonable
 from optax_gradguard.metrics._progress.base import BaseProgressBar
-from optax_gradguard.metrics._progress.postfix import check_names, chosen, describe, plain
+from optax_gradguard.metrics._progress.postfix import check_names, chosen, describe
 
 
 class TqdmProgressBar(BaseProgressBar):
@@ -90,7 +91,7 @@ class RichProgressBar(BaseProgressBar):
 
     def set_postfix(self, /, **metrics: Any) -> None:
         # Rich draws later, from a thread, by when a donated array would be gone.
-        self.progress.update(self.task_id, metrics=plain(metrics))
+        self.progress.update(self.task_id, metrics=jsonable(metrics))
 
     def reset(self) -> None:
         self.progress.update(self.task_id, metrics={})

@@ -4,8 +4,8 @@ import json
 import time
 from typing import Any, TextIO
 
+from optax_gradguard._text.numbers import jsonable
 from optax_gradguard.metrics._progress.base import BaseProgressBar
-from optax_gradguard.metrics._progress.postfix import plain
 
 _LONGEST_SILENCE = 10.0
 
@@ -51,7 +51,7 @@ class JSONProgressBar(BaseProgressBar):
             while name in line:
                 name = f"metrics/{name}"
             line[name] = value
-        print(json.dumps(plain(line), allow_nan=False), file=self.file, flush=True)
+        print(json.dumps(jsonable(line), allow_nan=False), file=self.file, flush=True)
 
     def reset(self) -> None:
         self.n = self._written_n = 0
