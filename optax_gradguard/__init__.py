@@ -3,6 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from optax_gradguard import debug
+from optax_gradguard._core.state import GuardState, TrackState
+from optax_gradguard._core.statistics import StatsState
+from optax_gradguard._diagnosis.diagnosis import Diagnosis, diagnose
+from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._measure.adaptive import adaptive
 from optax_gradguard._run.history import History
 from optax_gradguard._run.oneoff import (
@@ -20,7 +25,7 @@ from optax_gradguard._run.reading import (
     read_reports,
 )
 from optax_gradguard._run.report import Report, StuckError
-from optax_gradguard._run.stats import read_stats
+from optax_gradguard._run.stats import GradStats, read_stats
 from optax_gradguard._transforms.guard import guard_anomalous_norms
 from optax_gradguard._transforms.stats import track_grad_stats
 from optax_gradguard._transforms.track import track_grad_norms
@@ -34,13 +39,21 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Diagnosis",
+    "Finding",
     "GradDiagnostics",
+    "GradStats",
+    "GuardState",
     "History",
     "NanOrigin",
     "Report",
+    "StatsState",
     "StuckError",
+    "TrackState",
     "adaptive",
     "compute_grad_report",
+    "debug",
+    "diagnose",
     "find_nan_origin",
     "find_state",
     "flag_anomalous_norms",

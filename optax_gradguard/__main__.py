@@ -1,6 +1,7 @@
 """The command line: `optax-gradguard show` and `optax-gradguard report`."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,16 +10,17 @@ import rich.console
 import rich.progress
 
 import optax_gradguard
+from optax_gradguard._diagnosis.diagnosis import as_json, diagnose_run
 from optax_gradguard._run.run import Run
-from optax_gradguard._storage.checkpoint import read_checkpoint
 from optax_gradguard._storage.format import local_path
-from optax_gradguard._storage.loading import read_log
+from optax_gradguard._storage.opening import open_run
 from optax_gradguard._text.escaping import printable
-from optax_gradguard._views.page import render_page, require_page_extras
+from optax_gradguard._views.page import is_page, render_page, require_page_extras
 from optax_gradguard._views.terminal import print_summary
 from optax_gradguard.metrics import BaseProgressBar, JSONProgressBar, RichProgressBar
 
 _SMALLEST_LOG_WITH_PROGRESS = 16 * 2**20
+_FAILING = 3
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     Examples:
         >>> tx, grads = gg.track_grad_norms(), {"w": jnp.ones(4)}
         >>> with gg.writers.JsonlWriter("run.jsonl") as writer:
-        ...     writer.write(gg.read_report(tx.update(grads, tx.init(grads))[1]))
+        ...     writer.write(tx.update(grads, tx.init(grads))[1])
         >>> main(["report", "run.jsonl", "-o", "run.html"])
         Wrote run.html
         0
@@ -38,21 +40,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         source = local_path(arguments.source, "SOURCE")
-        if not source.exists():
-            raise FileNotFoundError(f"There is no log or checkpoint at {source}.")
         if arguments.command == "show":
-            print_summary(_read(source, arguments), str(source))
-        else:
-            page = _page_path(source, arguments.output)
-            require_page_extras()
-            text = render_page(_read(source, arguments), "/".join(_title_parts(source)))
-            page.parent.mkdir(parents=True, exist_ok=True)
-            page.write_text(text, encoding="utf-8")
-            print(f"Wrote {printable(str(page))}")
+            return _show(_read(source, arguments), str(source), arguments)
+        page = _page_path(source, arguments.output)
+        require_page_extras()
+        run = _read(source, arguments)
+        text = render_page(run, diagnose_run(run), "/".join(_title_parts(source)))
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_text(text, encoding="utf-8")
+        print(f"Wrote {printable(str(page))}")
     except (ValueError, OSError, ImportError) as error:
         print(f"optax-gradguard: {printable(str(error))}", file=sys.stderr)
         return 1
     return 0
+
+
+def _show(run: Run, title: str, arguments: argparse.Namespace) -> int:
+    diagnosis = diagnose_run(run)
+    if arguments.json:
+        print(json.dumps(as_json(diagnosis, run), indent=2))
+    else:
+        print_summary(run, diagnosis, title)
+    return _FAILING if arguments.check and diagnosis.verdict == "failing" else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,23 +73,23 @@ def _parser() -> argparse.ArgumentParser:
         "CheckpointManager (for its latest step)",
     )
     shared.add_argument(
-        "--state", metavar="PLACE", help="the tracker or guard to read, if a checkpoint has several"
+        "--state", metavar="PLACE", help="read one source only, such as critic or opt_state/0"
     )
     shared.add_argument(
         "--index",
         type=int,
         nargs="+",
         metavar="I",
-        help="the member to read, if a checkpoint's state has batch axes from vmap",
+        help="read one member only, of a state with batch axes from vmap",
     )
     parser = argparse.ArgumentParser(
-        prog="optax-gradguard", description="Say what happened to the gradients of a run."
+        prog="optax-gradguard", description="Say what is wrong with a training run, and what to do."
     )
     parser.add_argument("--version", action="version", version=optax_gradguard.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser(
-        "show", parents=[shared], help="print what went wrong, and the worst leaves"
-    )
+    show = commands.add_parser("show", parents=[shared], help="print the verdict and its findings")
+    show.add_argument("--json", action="store_true", help="print the diagnosis as JSON")
+    show.add_argument("--check", action="store_true", help="exit with 3 if the run is failing")
     report = commands.add_parser("report", parents=[shared], help="write a page that works offline")
     report.add_argument(
         "-o", "--output", metavar="PAGE", help="the HTML file; by default, SOURCE's name with .html"
@@ -102,19 +111,22 @@ def _page_path(source: Path, output: str | None) -> Path:
         page = local_path(output, "--output")
     if page.is_dir():
         raise IsADirectoryError(f"{page} is a folder. Give -o a file name, such as run.html.")
-    if page.exists() and (page.samefile(source) or page.suffix == ".jsonl"):
+    if page.exists() and source.exists() and page.samefile(source):
         raise ValueError(f"The page would overwrite the log {page}. Give -o another name.")
+    if page.is_file() and not is_page(page):
+        raise ValueError(f"{page} is no report page, so it is left alone. Give -o another name.")
     return page
 
 
 def _read(source: Path, arguments: argparse.Namespace) -> Run:
-    if source.is_dir():
-        return read_checkpoint(source, arguments.state, arguments.index and tuple(arguments.index))
-    if arguments.state is not None or arguments.index is not None:
-        raise ValueError(f"--state and --index are for checkpoints, and {source} is a log.")
-    size = source.stat().st_size
+    index = arguments.index and tuple(arguments.index)
+    return _open(source).select(arguments.state, index, ("--state", "--index"))
+
+
+def _open(source: Path) -> Run:
+    size = source.stat().st_size if source.is_file() else -1
     if size < _SMALLEST_LOG_WITH_PROGRESS:
-        return read_log(source)
+        return open_run(source, "SOURCE")
     # Not `create_progress_bar`, which starts a JAX backend to learn which process it is in.
     console = rich.console.Console(stderr=True)
     columns = rich.progress.Progress.get_default_columns()
@@ -125,7 +137,7 @@ def _read(source: Path, arguments: argparse.Namespace) -> Run:
         if console.is_terminal:
             bar = RichProgressBar(shown, shown.add_task("Reading", total=size))
         with bar:
-            return read_log(source, bar.update)
+            return open_run(source, "SOURCE", bar.update)
 
 
 if __name__ == "__main__":

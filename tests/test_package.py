@@ -4,7 +4,8 @@ from tests.support import finish, start_python
 # Programs depend on these: a name may be added, but never removed.
 PUBLIC = {
     gg: """
-        GradDiagnostics History NanOrigin Report StuckError adaptive compute_grad_report
+        Diagnosis Finding GradDiagnostics GradStats GuardState History NanOrigin Report StatsState
+        StuckError TrackState adaptive compute_grad_report debug diagnose
         find_nan_origin find_state flag_anomalous_norms grad_norms guard_anomalous_norms
         load_history metrics observe_nonfinite plots profile_call read_flagged read_history
         read_norms read_report read_reports read_stats select_by_path track_grad_norms
@@ -20,7 +21,8 @@ PUBLIC = {
         plot_gradient_ratio_heatmap plot_norm_heatmap plot_norms plot_summary_statistics
         plot_vanishing_over_time
     """,
-    gg.writers: "JsonlWriter TensorBoardWriter load_history",
+    gg.writers: "JsonlWriter TensorBoardWriter load_history stream",
+    gg.debug: "NanOrigin find_nan_origin observe_nonfinite profile_call",
 }
 
 

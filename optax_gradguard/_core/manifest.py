@@ -81,15 +81,24 @@ def _encode(text: str) -> bytes:
     return _TAG + bytes([FORMAT_VERSION]) + zlib.compress(text.encode())
 
 
-def could_be_manifest(value: Any) -> bool:
-    """Whether an array has a manifest's type and room. It may have batch axes in front."""
-    shape = getattr(value, "shape", None) or (0,)
-    return getattr(value, "dtype", None) == np.uint8 and shape[-1] >= _ROOM_WITHOUT_ROWS
+def has_tag(manifest: Any) -> bool:
+    """Whether an array can be read here, and starts as a manifest does."""
+    is_here = not isinstance(manifest, jax.Array) or (
+        not isinstance(manifest, jax.core.Tracer)
+        and (manifest.is_fully_addressable or manifest.is_fully_replicated)
+    )
+    return is_here and manifest.dtype == np.uint8 and _as_bytes(manifest).startswith(_TAG)
 
 
 def read_manifest(manifest: Any) -> Manifest:
     """Decodes a manifest. One of all zeros, as in a state built from shapes, has no paths."""
-    return _decode(np.asarray(manifest).astype(np.uint8).tobytes())
+    return _decode(_as_bytes(manifest))
+
+
+def _as_bytes(manifest: Any) -> bytes:
+    """The bytes of a manifest, or of the first in a batch of them."""
+    array = np.atleast_1d(np.asarray(manifest))
+    return array.ravel()[: array.shape[-1]].astype(np.uint8).tobytes()
 
 
 @functools.lru_cache(maxsize=16)

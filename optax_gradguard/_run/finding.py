@@ -1,29 +1,151 @@
-"""Finding our states in whatever holds them, and fetching them from the device."""
+"""The one finder of our states, in whatever holds them: live, restored, or as Orbax's metadata."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.core
 import numpy as np
 
-from optax_gradguard._core.manifest import read_manifest
-from optax_gradguard._core.state import Interventions, Ledger, Ring
+from optax_gradguard._core.manifest import has_tag, read_manifest
+from optax_gradguard._core.state import GuardState, Interventions, Ledger, Ring, TrackState
+from optax_gradguard._core.statistics import StatsState
+from optax_gradguard._core.stream_state import StreamState
 from optax_gradguard._text.escaping import list_paths
 
-Record = TypeVar("Record", bound=NamedTuple)
-Index = int | tuple[int, ...] | None
-
-_PARTS = {"ledger": Ledger, "ring": Ring, "interventions": Interventions}
+_Tuple = TypeVar("_Tuple", bound=NamedTuple)
 
 
-def _is_state(node: Any) -> bool:
-    """Whether a node is one of our states, live or as the dict that a checkpoint restores to."""
-    cls = type(node)
-    if cls is dict or _is_mapping(cls):
-        return "manifest" in node and "steps_seen" in node
-    return _is_state_class(cls)
+class Kind(NamedTuple):
+    """How one kind of state is laid out."""
+
+    cls: Any
+    parts: Mapping[str, Any] = {}
+    """The fields that are named tuples themselves."""
+    wraps: str | None = None
+    """The one field that may hold more of our states. A copy kept elsewhere is no source."""
+
+
+_NORM_PARTS = {"ledger": Ledger, "ring": Ring, "interventions": Interventions}
+KINDS = {
+    "guard": Kind(GuardState, _NORM_PARTS, wraps="inner_state"),
+    "track": Kind(TrackState, _NORM_PARTS),
+    "stats": Kind(StatsState),
+    "stream": Kind(StreamState, wraps="inner_state"),
+}
+_WRAPPERS = ("stream",)
+_KIND_OF_CLASS = {kind.cls: name for name, kind in KINDS.items()}
+# A manifest of 0.1.0 names no kind, and neither does one of all zeros. Each of these fields is in
+# the stored format of one kind, and of none that comes after it here.
+_KIND_OF_FIELD = {"interventions": "guard", "ledger": "track", "measured_at": "stats"}
+
+
+class Found(NamedTuple):
+    """A state that measures something, with our wrappers around it."""
+
+    keys: tuple[Any, ...]
+    """Where it sits in the tree, as JAX's key objects. A wrapper adds none."""
+    kind: str
+    state: Any
+    wrappers: Mapping[str, Any]
+    """By kind, the state of each wrapper around it."""
+    stream_depth: int = 0
+    """How many of the keys lead to the stream around it."""
+    follows_optimizer: bool = False
+
+    @property
+    def place(self) -> str:
+        return jax.tree_util.keystr(self.keys)
+
+    def arrays(self) -> dict[str, Any]:
+        """By kind, the state and its wrappers, without the states that they wrap."""
+        states = {self.kind: self.state, **self.wrappers}
+        return {
+            name: state._replace(**{wraps: None}) if (wraps := KINDS[name].wraps) else state
+            for name, state in states.items()
+        }
+
+
+def find_states(tree: Any) -> list[Found]:
+    """Finds every state that measures something, outermost first."""
+    return list(_walk(tree, Found((), "", None, {})))
+
+
+def main_state(states: Sequence[Found]) -> Found | None:
+    """The state that is meant if none is named: a single guard, or the only one there is."""
+    guards = [found for found in states if found.kind == "guard"]
+    return (guards or states)[0] if len(guards or states) == 1 else None
+
+
+def only_one(states: Sequence[Found], maker: str) -> Found:
+    """Returns `main_state`. `maker` names what to add if there is none."""
+    if not states:
+        raise ValueError(
+            f"`opt_state` holds no state of {maker}. Add it to the optimizer, and pass the state "
+            "that `init` or `update` returned."
+        )
+    if (found := main_state(states)) is None:
+        places = list_paths([found.place for found in states], 20)
+        raise ValueError(
+            f"`opt_state` holds {len(states)} states of {maker}, at {places}. "
+            "Pass the part that you mean; `read_reports` reads every tracker and guard."
+        )
+    return found
+
+
+def _walk(node: Any, at: Found) -> Iterator[Found]:
+    if (name := _kind_of(node)) is not None:
+        yield from _walk_state(node, name, at)
+        return
+    pairs = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
+    children = [(path, child) for path, child in pairs if path]
+    if not children and hasattr(node, "opt_state"):
+        # A trainer object that is no pytree.
+        children = [((jax.tree_util.GetAttrKey("opt_state"),), node.opt_state)]
+    links = [child for _, child in children] if _is_chain(node) else []
+    for i, (path, child) in enumerate(children):
+        if _may_hold_state(child):
+            only_looks = _kind_of(child) in ("track", "stats")
+            follows = only_looks and _after_optimizer(links[:i], links[i + 1 :])
+            yield from _walk(child, at._replace(keys=at.keys + path, follows_optimizer=follows))
+
+
+def _walk_state(node: Any, name: str, at: Found) -> Iterator[Found]:
+    kind = KINDS[name]
+    state = _rebuild(kind.cls, _fields(node), kind)
+    if name in _WRAPPERS:
+        depth = len(at.keys) if name == "stream" else at.stream_depth
+        inside = at._replace(wrappers={**at.wrappers, name: state}, stream_depth=depth)
+        yield from _walk(getattr(state, kind.wraps or ""), inside)
+        return
+    yield at._replace(kind=name, state=state)
+    if kind.wraps and _may_hold_state(inner := getattr(state, kind.wraps)):
+        key = jax.tree_util.DictKey if _is_mapping(type(node)) else jax.tree_util.GetAttrKey
+        stream = {name: x for name, x in at.wrappers.items() if name == "stream"}
+        yield from _walk(
+            inner, Found((*at.keys, key(kind.wraps)), "", None, stream, at.stream_depth)
+        )
+
+
+def _kind_of(node: Any) -> str | None:
+    """The kind of state that a node is, or None if it is not ours."""
+    if name := _KIND_OF_CLASS.get(type(node)):
+        return name
+    fields = _fields(node)
+    if "manifest" not in fields:
+        return None
+    manifest = _unbox(fields["manifest"])
+    if isinstance(manifest, np.ndarray | jax.Array) and has_tag(manifest):
+        # This also refuses a newer format, whose other fields we may not know.
+        name = read_manifest(manifest).kind
+        if name is not None and name not in KINDS:
+            raise ValueError(
+                f"This state is of the kind {name!r}, which this optax_gradguard does not know. "
+                "Upgrade optax_gradguard to read it."
+            )
+    if name is None and "steps_seen" in fields:
+        return next((kind for field, kind in _KIND_OF_FIELD.items() if field in fields), None)
+    return name
 
 
 @functools.cache
@@ -31,34 +153,41 @@ def _is_mapping(cls: type) -> bool:
     return issubclass(cls, Mapping)
 
 
-@functools.cache
-def _is_state_class(cls: type) -> bool:
-    return {"manifest", "steps_seen"} <= set(getattr(cls, "_fields", ()))
-
-
 def _fields(node: Any) -> Mapping[str, Any]:
-    return node if isinstance(node, Mapping) else node._asdict()
+    if _is_mapping(type(node)):
+        return node
+    return node._asdict() if isinstance(node, tuple) and hasattr(node, "_asdict") else {}
 
 
-def _walk(node: Any, place: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    if _is_state(node):
-        fields = _fields(node)
-        yield place, fields
-        name = "['inner_state']" if isinstance(node, Mapping) else ".inner_state"
-        children = [(name, fields.get("inner_state"))]
-    else:
-        found = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
-        children = [(jax.tree_util.keystr(path), child) for path, child in found if path]
-        if not children and hasattr(node, "opt_state"):
-            # A trainer object that is no pytree.
-            children = [(".opt_state", node.opt_state)]
-    for name, child in children:
-        if _is_state(child) or _may_hold_state(child):
-            yield from _walk(child, place + name)
+def _is_chain(node: Any) -> bool:
+    """Whether a node may be the state of `optax.chain`. Flax stores that as a dict by number."""
+    if _is_mapping(type(node)):
+        return bool(node) and all(str(key).isdigit() for key in node)
+    return type(node) in (tuple, list)
+
+
+def _after_optimizer(before: Sequence[Any], after: Sequence[Any]) -> bool:
+    """Whether a link of a chain comes after the optimizer, going by the links on each side.
+
+    Each of optax's optimizers is a chain itself. Failing that, an optimizer is what keeps arrays.
+    """
+
+    def keeps_arrays(link: Any) -> bool:
+        leaves = jax.tree.leaves(link)
+        return any(hasattr(x, "dtype") for x in leaves) and not _may_hold_state(link)
+
+    for is_optimizer in (_is_chain, keeps_arrays):
+        if any(map(is_optimizer, after)):
+            return False
+        if any(map(is_optimizer, before)):
+            return True
+    return False
 
 
 def _may_hold_state(tree: Any) -> bool:
     """Rules out arrays with no manifest among them: naming Adam's moments would be slow."""
+    if _kind_of(tree) is not None:
+        return True
     dtypes = {getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(tree)}
     return None in dtypes or np.dtype(np.uint8) in dtypes
 
@@ -69,90 +198,19 @@ def _unbox(value: Any) -> Any:
     return leaves[0] if leaves else None
 
 
-def _rebuild(cls: type[Record], fields: Mapping[str, Any]) -> Record:
+def _rebuild(cls: type[_Tuple], fields: Mapping[str, Any], kind: Kind) -> _Tuple:
     values = []
     for name in cls._fields:
         value = fields.get(name)
-        if name == "inner_state":
+        if name == kind.wraps:
             values.append(value)
-        elif name == "ring" and not jax.tree.leaves(value):
+        elif name == "memory" or (name == "ring" and not jax.tree.leaves(value)):
+            # What a transformation keeps for itself is not read, and may be as large as the params.
             values.append(None)
         elif value is None:
             raise ValueError(f"The stored state has no `{name}`. Restore all of its fields.")
+        elif name in kind.parts:
+            values.append(_rebuild(kind.parts[name], _fields(value), Kind(None)))
         else:
-            values.append(
-                _rebuild(_PARTS[name], _fields(value)) if name in _PARTS else _unbox(value)
-            )
+            values.append(_unbox(value))
     return cls._make(values)
-
-
-def find_all(tree: Any, *kinds: type[Record]) -> dict[str, Record]:
-    """Finds the states of some kinds, keyed by where they sit.
-
-    Each is taken for the kind with which it shares most fields, the earlier of equals.
-    """
-    found = {}
-    for place, fields in _walk(tree, ""):
-        if isinstance(manifest := _unbox(fields["manifest"]), np.ndarray):
-            # A newer format may have other fields: say so before looking for them.
-            read_manifest(manifest.reshape(-1, manifest.shape[-1])[0])
-        cls = max(kinds, key=lambda kind: sum(name in fields for name in kind._fields))
-        if any(name in fields for name in set(cls._fields) - {"steps_seen", "manifest"}):
-            found[place] = _rebuild(cls, fields)
-    return found
-
-
-def only_one(states: Mapping[str, Record], maker: str) -> Record:
-    """Returns the one state there is. `maker` names what to add if there is none."""
-    if not states:
-        raise ValueError(
-            f"`opt_state` holds no state of {maker}. Add it to the optimizer, and pass the state "
-            "that `init` or `update` returned."
-        )
-    if len(states) > 1:
-        raise ValueError(
-            f"`opt_state` holds {len(states)} states of {maker}, at {list_paths([*states], 20)}. "
-            "Pass the part that you mean; `read_reports` reads every tracker and guard."
-        )
-    return next(iter(states.values()))
-
-
-def fetch(state: Record, index: Index = None) -> Record:
-    """Brings a state to the host in one transfer, without any batch axes.
-
-    Fields that the caller does not need should be set to None first.
-    """
-    for leaf in jax.tree.leaves(state):
-        if isinstance(leaf, jax.core.Tracer):
-            raise TypeError(
-                "A state cannot be read on the host under `jit`, `scan` or `vmap`. Return it from "
-                "the step and read it outside, or use the arrays of `find_state(opt_state)`."
-            )
-        if isinstance(leaf, jax.Array) and not (
-            leaf.is_fully_addressable or leaf.is_fully_replicated
-        ):
-            raise ValueError(
-                "The tracker's state is sharded across processes, so no process can read it alone. "
-                "Replicate all of it but `inner_state`, with PartitionSpec()."
-            )
-    host: Any = jax.tree.map(np.asarray, jax.device_get(state))
-    batch = host.steps_seen.shape
-    if index is None:
-        first = jax.tree.map(lambda x: x[(0,) * len(batch)], host) if batch else host
-        if batch and not all(jax.tree.leaves(jax.tree.map(_all_equal, host, first))):
-            raise ValueError(
-                f"The state has a batch axis of shape {batch}, from `vmap` or `pmap`, and its "
-                "members differ. Choose one with `index=`."
-            )
-        return first
-    place = index if isinstance(index, tuple) else (index,)
-    if len(place) != len(batch) or not all(
-        isinstance(i, int | np.integer) and -n <= i < n for i, n in zip(place, batch, strict=True)
-    ):
-        expected = f"one whole number for each batch axis of {batch}" if batch else "None: no batch"
-        raise ValueError(f"`index` is {index!r}, but this state needs {expected}.")
-    return jax.tree.map(lambda x: x[place], host)
-
-
-def _all_equal(members: np.ndarray, first: np.ndarray) -> bool:
-    return np.array_equal(members, np.broadcast_to(first, members.shape), equal_nan=True)

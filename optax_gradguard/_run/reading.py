@@ -1,26 +1,24 @@
 """From an optimizer state to a `Report` or a `History`."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from optax_gradguard._core.manifest import Manifest, read_manifest
 from optax_gradguard._core.state import GuardState, Interventions, TrackState
-from optax_gradguard._run.finding import Index, fetch, find_all, only_one
+from optax_gradguard._run.fetching import Index, choose_member, fetch
+from optax_gradguard._run.finding import Found, find_states, main_state, only_one
 from optax_gradguard._run.history import History
+from optax_gradguard._run.recorded import checked_manifest, history_of
 from optax_gradguard._run.report import Report
 
 NormState = TrackState | GuardState
-_MAKERS = "`track_grad_norms` or `guard_anomalous_norms`"
+MAKERS = "`track_grad_norms` or `guard_anomalous_norms`"
 
 
-def _norm_states(opt_state: Any) -> dict[str, NormState]:
-    return find_all(opt_state, TrackState, GuardState)
-
-
-def _choose(states: dict[str, NormState]) -> NormState:
-    guards = [state for state in states.values() if isinstance(state, GuardState)]
-    return guards[0] if len(guards) == 1 else only_one(states, _MAKERS)
+def _norm_states(opt_state: Any) -> list[Found]:
+    return [found for found in find_states(opt_state) if found.kind != "stats"]
 
 
 def find_state(opt_state: Any) -> NormState:
@@ -38,7 +36,7 @@ def find_state(opt_state: Any) -> NormState:
         >>> int(gg.find_state(tx.init(jnp.zeros(3))).steps_seen)
         0
     """
-    return _choose(_norm_states(opt_state))
+    return only_one(_norm_states(opt_state), MAKERS).state
 
 
 def read_report(opt_state: Any, *, index: Index = None) -> Report:
@@ -56,7 +54,8 @@ def read_report(opt_state: Any, *, index: Index = None) -> Report:
           leaf   norm  verdict    bound  action
           ['w']  5     exploding  1      clipped
     """
-    return _report(find_state(opt_state), index)
+    found = only_one(_norm_states(opt_state), MAKERS)
+    return report_of(found, _fetch(found, index, with_ring=False))
 
 
 def read_norms(opt_state: Any) -> dict[str, float]:
@@ -79,56 +78,44 @@ def read_reports(opt_state: Any, *, index: Index = None) -> dict[str, Report]:
     """
     states = _norm_states(opt_state)
     if not states:
-        only_one(states, _MAKERS)
-    return {place: _report(state, index) for place, state in states.items()}
+        only_one(states, MAKERS)
+    return {
+        found.place: report_of(found, _fetch(found, index, with_ring=False), found.place)
+        for found in states
+    }
 
 
 def read_history(opt_state: Any, *, index: Index = None) -> History:
     """Reads the steps kept by `history=K`, oldest first. See `History` for an example.
+
+    Of several states it reads the one that has a ring, which need not be the one that
+    `read_report` reads. The history's `source` and `signal` then say which it is.
 
     Args:
         opt_state: Anything that `find_state` searches.
         index: The member to read, if the state has batch axes and its members differ.
     """
     states = _norm_states(opt_state)
-    state = _choose({place: s for place, s in states.items() if s.ring is not None} or states)
-    state = fetch(_without_inner(state), index)
-    if state.ring is None:
-        raise ValueError(f"This state keeps no history. Pass history=K to {_MAKERS}.")
-    manifest = _manifest(state)
-    ring: Any = state.ring
-    slots = np.argsort(ring.steps)[np.count_nonzero(ring.steps == 0) :]
-    count = len(manifest.paths)
-    return History(
-        steps=ring.steps[slots].astype(np.int64),
-        paths=manifest.paths,
-        norms=ring.norms[slots, :count],
-        verdicts=ring.verdicts[slots, :count],
-        global_norm=ring.global_norm[slots],
-        skipped=ring.skipped[slots],
-        bounds=ring.upper_bounds[slots, :count],
-        stacked=manifest.stacked,
-    )
+    found = only_one([found for found in states if found.state.ring is not None] or states, MAKERS)
+    if found.state.ring is None:
+        raise ValueError(f"This state keeps no history. Pass history=K to {MAKERS}.")
+    history = history_of(found, _fetch(found, index, with_ring=True))
+    is_main = found is main_state(states)
+    return history if is_main else dataclasses.replace(history, source=found.place)
 
 
-def _without_inner(state: NormState) -> NormState:
-    return state._replace(inner_state=None) if isinstance(state, GuardState) else state
+def _fetch(found: Found, index: Index, with_ring: bool) -> dict[str, Any]:
+    arrays = {kind: state for kind, state in found.arrays().items() if kind != "stream"}
+    if not with_ring:
+        arrays = {kind: state._replace(ring=None) for kind, state in arrays.items()}
+    arrays = fetch(arrays)
+    return choose_member(arrays, arrays[found.kind].steps_seen.shape, index)
 
 
-def _manifest(state: NormState) -> Manifest:
-    manifest = read_manifest(state.manifest)
-    width = len(state.leaf_norms)
-    if state.steps_seen and max(len(manifest.paths), 1) != width:
-        raise ValueError(
-            f"The state names {len(manifest.paths)} leaves but holds {width} norms. "
-            "Restore all of its fields from one checkpoint."
-        )
-    return manifest
-
-
-def _report(found: NormState, index: Index) -> Report:
-    state: Any = fetch(_without_inner(found)._replace(ring=None), index)
-    manifest = _manifest(state)
+def report_of(found: Found, arrays: Mapping[str, Any], source: str | None = None) -> Report:
+    """The latest step of a state, given one member of its arrays on the host."""
+    state = arrays[found.kind]
+    manifest, latest = checked_manifest(state), history_of(found, arrays, latest_only=True)
     paths, step = manifest.paths, int(state.steps_seen)
 
     def by_path(values: np.ndarray, where: np.ndarray | None = None) -> dict[str, Any]:
@@ -158,11 +145,11 @@ def _report(found: NormState, index: Index) -> Report:
             )
         },
         first_nonfinite=by_path(state.ledger.first_nonfinite),
+        signal=latest.signal,
+        _latest=dataclasses.replace(latest, source=source),
         _lower_bounds=by_path(lower, state.vanishing_mask),
         _actions=by_path(done.actions),
         _idle_streaks=by_path(done.idle_streaks),
         _last_blamed=by_path(done.last_blamed),
-        _globally_clipped=bool(done.globally_clipped),
-        _stacked=manifest.stacked,
         _ord=manifest.ord,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from optax_gradguard._core.checks import check_count
 from optax_gradguard._core.patterns import Pattern, matcher
 from optax_gradguard._core.state import Action
+from optax_gradguard._run.history import History, happened
 from optax_gradguard._run.ranking import worst_first
 from optax_gradguard._run.scalars import scalar_names, scalar_prefix
 from optax_gradguard._text.escaping import list_paths
@@ -58,6 +59,7 @@ class Report:
         skip_streak: Steps skipped in a row, up to this one.
         counts: For each leaf, how often it was `"exploding"`, `"vanishing"` and `"nonfinite"`.
         first_nonfinite: The step at which a leaf first held a NaN or Inf, for those that did.
+        signal: What the norms are of, as in `History`.
 
     Examples:
         >>> tx = gg.guard_anomalous_norms(max_norm=1.0)
@@ -81,12 +83,12 @@ class Report:
     skip_streak: int
     counts: dict[str, dict[str, int]]
     first_nonfinite: dict[str, int]
+    signal: str
+    _latest: History = dataclasses.field(compare=False)
     _lower_bounds: dict[str, float]
     _actions: dict[str, int]
     _idle_streaks: dict[str, int]
     _last_blamed: dict[str, int]
-    _globally_clipped: bool
-    _stacked: frozenset[str]
     _ord: float
 
     @property
@@ -97,13 +99,13 @@ class Report:
 
     def select(self, pattern: Pattern) -> "Report":
         """Keeps the leaves that match. What describes the whole step stays as it is."""
-        kept = set(filter(matcher(pattern, self._stacked), self.norms))
+        kept = set(filter(matcher(pattern, self._latest.stacked), self.norms))
         narrowed: dict[str, Any] = {
             name: {path: value for path, value in values.items() if path in kept}
             for name, values in vars(self).items()
             if isinstance(values, dict)
         }
-        return dataclasses.replace(self, **narrowed)
+        return dataclasses.replace(self, _latest=self._latest.select(pattern), **narrowed)
 
     def group(self, groups: Mapping[str, Pattern]) -> dict[str, float]:
         """Gives one norm for each named pattern: that of its leaves as one vector."""
@@ -162,13 +164,18 @@ class Report:
         if self.step == 0:
             return f"step 0: no update yet, {leaves}"
         verdicts = [f"{len(found)} {name}" for name in _COLOURS if (found := getattr(self, name))]
-        text = f"step {self.step}: global norm {self.global_norm:.3g}, "
+        norm = (
+            "global norm" if self.signal == "gradient" else f"{self.signal.replace('_', ' ')} norm"
+        )
+        text = f"step {self.step}: {norm} {self.global_norm:.3g}, "
         text += f"{', '.join(verdicts) or 'none flagged'} of {leaves}"
         if self.skipped:
             text += f"; step skipped ({self.skip_streak} in a row, {self.total_skips} in all)"
         elif self.total_skips:
             text += f"; {self.total_skips} skipped earlier"
-        return text + ("; clipped to max_global_norm" if self._globally_clipped else "")
+        return text + (
+            "; clipped to max_global_norm" if happened(self._latest, "global_clip").any() else ""
+        )
 
     def _table(self) -> Table:
         """The worst leaves, or the largest if all is well."""
@@ -218,3 +225,12 @@ class Report:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def as_history(report: Report) -> History:
+    """A report as a history of one step. At step 0 its norms are unrecorded."""
+    latest = report._latest
+    if latest.steps[0] == report.step:
+        return latest
+    # The step was replaced by the user, so the totals no longer count up to it.
+    return dataclasses.replace(latest, steps=np.array([report.step], np.int64), _totals=None)

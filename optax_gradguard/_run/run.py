@@ -1,95 +1,178 @@
-"""All that a log or a checkpoint tells about a run."""
+"""All that a log, a checkpoint or a tree of states tells about a run."""
 
 import dataclasses
-from collections.abc import Container, Mapping
+import functools
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from optax_gradguard._core.state import Verdict
-from optax_gradguard._run.history import History
+from optax_gradguard._core.manifest import Conduct
+from optax_gradguard._run.fetching import Index
+from optax_gradguard._run.history import History, marks_of, measured
 from optax_gradguard._run.report import Report
-
-VERDICTS = {
-    "nonfinite": Verdict.NONFINITE,
-    "exploding": Verdict.EXPLODING,
-    "vanishing": Verdict.VANISHING,
-}
-STATISTICS = ("mean_abs", "max_abs", "vanishing_frac")
+from optax_gradguard._run.totals import Key, Totals
+from optax_gradguard._text.escaping import list_paths, printable
 
 
-class Totals(NamedTuple):
-    """What a state had counted from `init` up to `step`, whether or not those steps were kept."""
+class Gap(NamedTuple):
+    """What a state counted at steps that nobody recorded, from `first` to `last`."""
 
-    step: int
-    skips: int
-    counts: Mapping[str, Mapping[str, int]]
-    """By verdict, then by path."""
-    first_nonfinite: Mapping[str, int]
+    first: int
+    last: int
+    counts: Counter[Key]
+    firsts: Mapping[Key, int]
+    """The very step of those that were a leaf's first NaN."""
+    conduct: Conduct | None
+    exempt: frozenset[str]
+    """The leaves whose explosion is only flagged."""
 
-    @classmethod
-    def of(cls, report: Report) -> "Totals":
-        counts = {kind: {path: n[kind] for path, n in report.counts.items()} for kind in VERDICTS}
-        return cls(report.step, report.total_skips, counts, report.first_nonfinite)
 
-    def without(self, earlier: Mapping[str, "Totals"]) -> "Totals":
-        """For some paths, takes off what had been counted at an earlier time."""
-        counts = {kind: dict(by_path) for kind, by_path in self.counts.items()}
-        first = dict(self.first_nonfinite)
-        for path, then in earlier.items():
-            for kind, by_path in counts.items():
-                by_path[path] = max(by_path.get(path, 0) - then.counts[kind].get(path, 0), 0)
-            if path in then.first_nonfinite:
-                first.pop(path, None)
-        return self._replace(counts=counts, first_nonfinite=first)
+class Turn(NamedTuple):
+    """Where a run's step count went back."""
 
-    def with_others(self, earlier: "Totals | None", paths: Container[str]) -> "Totals":
-        """Adds what earlier totals say about leaves other than `paths`."""
-        if earlier is None:
-            return self
+    left_at: int
+    """The last step before it did."""
+    came_to: int
+    """The first step that is known after it."""
+    is_restart: bool | None
+    """Whether the state began again; None if that or an early return would look the same."""
 
-        def join(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, int]:
-            return {path: n for path, n in old.items() if path not in paths} | dict(new)
 
-        counts = {kind: join(earlier.counts[kind], self.counts[kind]) for kind in VERDICTS}
-        first = join(earlier.first_nonfinite, self.first_nonfinite)
-        return self._replace(counts=counts, first_nonfinite=first)
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    """Steps that followed one another: those that a run left behind, or those that it ends with.
+
+    Attributes:
+        history: The steps that were recorded. No step is in two branches.
+        gaps: What was counted between them.
+        totals: The latest counts of the state, if known.
+        turn: How the run left this branch, or None for the last one.
+    """
+
+    history: History
+    gaps: tuple[Gap, ...] = ()
+    totals: Totals | None = None
+    turn: Turn | None = None
+
+    @functools.cached_property
+    def unrecorded(self) -> Counter[Key]:
+        """What was counted in all the gaps."""
+        total: Counter[Key] = Counter()
+        for gap in self.gaps:
+            total.update(gap.counts)
+        return total
+
+    def counts(self, mark: str) -> np.ndarray:
+        """How often each leaf had a mark, recorded or not."""
+        recorded = np.count_nonzero(marks_of(self.history, mark), axis=0)
+        return recorded + np.array([self.unrecorded[mark, p] for p in self.history.paths], int)
+
+    def steps_with(self, mark: str) -> int:
+        """At how many steps some leaf had a mark, at the least."""
+        counted = ([n for key, n in gap.counts.items() if key[0] == mark] for gap in self.gaps)
+        unrecorded = sum(max(counts, default=0) for counts in counted)
+        return unrecorded + int(np.count_nonzero(marks_of(self.history, mark).any(axis=1)))
+
+    def firsts(self, mark: str) -> dict[int, int]:
+        """By column, the first step that is known to have a mark."""
+        history, marks = self.history, marks_of(self.history, mark)
+        columns = np.flatnonzero(marks.any(axis=0)).tolist()
+        firsts = {i: int(history.steps[marks[:, i].argmax()]) for i in columns}
+        column_of = {path: i for i, path in enumerate(history.paths)}
+        for gap in self.gaps:
+            for (name, path), step in gap.firsts.items():
+                if name == mark and (i := column_of.get(path or "")) is not None:
+                    firsts[i] = min(step, firsts.get(i, step))
+        return firsts
+
+    def skip_streak(self) -> int:
+        """How many steps in a row were skipped at the end, at the least."""
+        known = measured(self.history)
+        steps, skipped = self.history.steps[known], self.history.skipped[known].astype(bool)
+        if not len(steps):
+            return 0
+        unbroken = steps[::-1] == steps[-1] - np.arange(len(steps))
+        streak = int(np.logical_and.accumulate(skipped[::-1] & unbroken).sum())
+        if self.totals and streak and self.totals.step > steps[-1] - streak:
+            since = int(steps[-1]) - self.totals.step
+            return max(streak, self.totals.status.get("skip_streak", 0) + since)
+        return streak
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """One state over a whole run: an optimizer, or one member of a batch of them.
+
+    Attributes:
+        name: Its place in the tree of states.
+        member: Its index in a batch from `vmap`, or empty.
+        branches: In the order in which they were left. The last is the surviving line.
+        newest: The last step that was written.
+        latest: The last step in full, which a state has and a log has not.
+    """
+
+    name: str
+    member: tuple[int, ...]
+    branches: tuple[Branch, ...]
+    newest: int
+    latest: Report | None = None
+
+    @property
+    def history(self) -> History:
+        """The surviving line."""
+        return self.branches[-1].history
+
+    def branch(self, number: int | None, argument: str) -> Branch:
+        """One of the branches; by default, the last."""
+        count = len(self.branches)
+        if number is not None and not (isinstance(number, int) and -count <= number < count):
+            raise ValueError(
+                f"{argument} must be from 0 to {count - 1} in this run; got {number!r}."
+            )
+        return self.branches[-1 if number is None else number]
+
+    @property
+    def label(self) -> str:
+        """The name and the member, for people. It is empty for a bare state."""
+        member = f"member {' '.join(map(str, self.member))}" if self.member else ""
+        return ", ".join(filter(None, [printable(self.name), member]))
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A history, with what its source knows beyond it.
+    """The sources of a run, the main one first, and what the reader should know, in sentences."""
 
-    Attributes:
-        history: The steps that were kept.
-        totals: The latest counts since `init`, if known.
-        nan_losses: The steps whose loss was NaN. In a `History`, so is a loss that nobody logged.
-        notes: What the reader should know about the source, in sentences.
-        latest: The last step in full, which a checkpoint has.
-    """
-
-    history: History
-    totals: Totals | None = None
-    nan_losses: tuple[int, ...] = ()
+    sources: tuple[Source, ...]
     notes: tuple[str, ...] = ()
-    latest: Report | None = None
+
+    def select(self, name: str | None, index: Index, arguments: Sequence[str]) -> "Run":
+        """Keeps the sources with a name or an index. `arguments` are what the user calls those."""
+        sources = list(self.sources)
+        if name is not None:
+            exact = [source for source in sources if source.name == name]
+            chosen = exact or [source for source in sources if _words(source.name) == _words(name)]
+            if not chosen:
+                names = list_paths(
+                    list(dict.fromkeys(source.name or "." for source in sources)), 20
+                )
+                raise ValueError(f"There is no state at {name!r}. {arguments[0]} can be {names}.")
+            sources = chosen
+        if index is not None:
+            members = [source.member for source in sources if source.member]
+            batch = tuple(max(axis) + 1 for axis in zip(*members, strict=False))
+            wanted = index if isinstance(index, tuple) else (index,)
+            if len(wanted) == len(batch) and all(isinstance(i, int | np.integer) for i in wanted):
+                wanted = tuple(i + n if i < 0 else i for i, n in zip(wanted, batch, strict=True))
+            if wanted not in members:
+                problem = f"the batch has the shape {batch}" if members else "there is no batch"
+                raise ValueError(f"{arguments[1]} is {index!r}, but {problem}.")
+            sources = [source for source in sources if source.member == wanted]
+        return dataclasses.replace(self, sources=tuple(sources))
 
 
-def one_step(report: Report) -> History:
-    """A report as a history. At step 0 nothing has been measured, so its norms are unrecorded."""
-    paths = tuple(report.norms)
-    verdicts = np.zeros((1, len(paths)), np.uint8)
-    for kind, code in VERDICTS.items():
-        if flagged := getattr(report, kind):
-            verdicts[0, [path in flagged for path in paths]] = code
-    unmeasured = 0.0 if report.step else np.nan
-    return History(
-        steps=np.array([report.step], np.int64),
-        paths=paths,
-        norms=np.array([list(report.norms.values())], np.float64) + unmeasured,
-        verdicts=verdicts,
-        global_norm=np.array([report.global_norm + unmeasured]),
-        skipped=np.array([report.skipped]),
-        bounds=np.array([[report.bounds.get(path, np.inf) for path in paths]]) + unmeasured,
-        stacked=report._stacked.intersection(paths),
-    )
+def _words(place: str) -> list[str]:
+    """A place without its punctuation, so that `critic/0` names `['critic'][0]`."""
+    return re.findall(r"\w+", place)

@@ -1,6 +1,7 @@
 """From the state of `track_grad_stats`, or gradients at hand, to plain Python values."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,14 +12,23 @@ import numpy as np
 from optax_gradguard._core.manifest import read_manifest
 from optax_gradguard._core.patterns import Pattern, matcher
 from optax_gradguard._core.rows import Rows
-from optax_gradguard._core.statistics import StatsState
+from optax_gradguard._core.state import Verdict
 from optax_gradguard._measure.binning import Binned
 from optax_gradguard._measure.histograms import MetricsHistogram, unpack
 from optax_gradguard._measure.statistics import row_statistics
-from optax_gradguard._run.finding import Index, fetch, find_all, only_one
+from optax_gradguard._run.fetching import Index, choose_member, fetch
+from optax_gradguard._run.finding import Found, find_states, only_one
+from optax_gradguard._run.history import History
 
 HIGH_VANISHING = 0.99
 """A leaf is singled out when more than this fraction of its elements vanish."""
+
+COLUMNS = {
+    "mean_abs": "mean_abs_grad",
+    "max_abs": "max_abs_grad",
+    "vanishing_frac": "vanishing_frac",
+}
+"""What a `History` calls each statistic, and what `GradStats` does."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -81,7 +91,17 @@ def read_stats(opt_state: Any, *, index: Index = None) -> GradStats:
         >>> stats.step, stats["['w']"]["max_abs_grad"]
         (3, 3.0)
     """
-    state: Any = fetch(only_one(find_all(opt_state, StatsState), "`track_grad_stats`"), index)
+    state = fetch(only_one(stats_states(opt_state), "`track_grad_stats`").state)
+    return stats_of(choose_member(state, state.steps_seen.shape, index))
+
+
+def stats_states(tree: Any) -> list[Found]:
+    """Finds the states of `track_grad_stats`."""
+    return [found for found in find_states(tree) if found.kind == "stats"]
+
+
+def stats_of(state: Any) -> GradStats:
+    """The statistics in a state that is on the host."""
     manifest, step = read_manifest(state.manifest), int(state.measured_at)
     if step and max(len(manifest.paths), 1) != len(state.mean_abs):
         raise ValueError(
@@ -93,6 +113,28 @@ def read_stats(opt_state: Any, *, index: Index = None) -> GradStats:
     leaves = _by_path(manifest.paths if step else (), state)
     stacked = manifest.stacked.intersection(leaves)
     return GradStats(step, int(state.steps_seen), threshold, stacked, leaves)
+
+
+def stats_history(measurements: Sequence[tuple[int, GradStats, np.ndarray | None]]) -> History:
+    """A history of statistics, given for each step with their norms if those are known."""
+    paths = tuple(dict.fromkeys(path for _, stats, _ in measurements for path in stats))
+    columns, shape = {path: i for i, path in enumerate(paths)}, (len(measurements), len(paths))
+    arrays: dict[str, Any] = {name: np.full(shape, np.nan) for name in ("norms", *COLUMNS)}
+    for index, (_, stats, norms) in enumerate(measurements):
+        where = [columns[path] for path in stats]
+        arrays["norms"][index, where] = np.nan if norms is None else norms
+        for name, key in COLUMNS.items():
+            arrays[name][index, where] = [leaf[key] for leaf in stats.values()]
+    nonfinite = ~np.isfinite(arrays["max_abs"]) & ~np.isnan(arrays["vanishing_frac"])
+    return History(
+        steps=np.array([step for step, _, _ in measurements], np.int64),
+        paths=paths,
+        verdicts=np.where(nonfinite, Verdict.NONFINITE, Verdict.NONE).astype(np.uint8),
+        global_norm=np.array([np.nan if x is None else math.hypot(*x) for _, _, x in measurements]),
+        skipped=np.zeros(len(measurements), bool),
+        stacked=frozenset().union(*(stats.stacked for _, stats, _ in measurements)),
+        **arrays,
+    )
 
 
 def measure_stats(rows: Rows, threshold: float) -> GradStats:

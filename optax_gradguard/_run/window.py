@@ -1,6 +1,7 @@
 """A rolling window of element statistics, kept on the host."""
 
 import collections
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -11,29 +12,29 @@ import numpy as np
 from optax_gradguard._core.checks import check_count, check_number
 from optax_gradguard._core.patterns import Pattern, alternatives
 from optax_gradguard._core.rows import Rows
-from optax_gradguard._core.state import Verdict
-from optax_gradguard._core.statistics import StatsState
 from optax_gradguard._measure.norms import row_norms
-from optax_gradguard._run.finding import find_all
 from optax_gradguard._run.floats import to_float
 from optax_gradguard._run.history import History
-from optax_gradguard._run.stats import HIGH_VANISHING, GradStats, measure_stats, read_stats
+from optax_gradguard._run.stats import (
+    COLUMNS,
+    HIGH_VANISHING,
+    GradStats,
+    measure_stats,
+    read_stats,
+    stats_history,
+    stats_states,
+)
 from optax_gradguard._text.escaping import list_paths
 
 _DEFAULT_THRESHOLD = 1e-6
-_COLUMNS = {
-    "mean_abs": "mean_abs_grad",
-    "max_abs": "max_abs_grad",
-    "vanishing_frac": "vanishing_frac",
-}
 
 
 class _Record(NamedTuple):
     step: int
     loss: float
     stats: GradStats
-    norms: np.ndarray
-    """In the order of `stats`; NaN if they were not measured."""
+    norms: np.ndarray | None
+    """In the order of `stats`; None if they were not measured."""
 
 
 class StatsWindow:
@@ -93,7 +94,7 @@ class StatsWindow:
         elif latest and latest.stats.step == stats.step < stats.steps_seen:
             return
         else:
-            norms = np.full(len(stats), np.nan)
+            norms = None
             step = stats.step if step is None else step - (stats.steps_seen - stats.step)
         record = _Record(step, loss, stats, norms)
         while self._window and self._window[-1].step >= step:
@@ -116,26 +117,9 @@ class StatsWindow:
     @property
     def history(self) -> History:
         """The window. Its only verdict is non-finite, and it has norms only from gradients."""
-        records = self._window
-        columns = {path: i for i, path in enumerate({p: 0 for r in records for p in r.stats})}
-        shape = (len(records), len(columns))
-        arrays: dict[str, Any] = {name: np.full(shape, np.nan) for name in ("norms", *_COLUMNS)}
-        for index, record in enumerate(records):
-            where = [columns[path] for path in record.stats]
-            arrays["norms"][index, where] = record.norms
-            for name, key in _COLUMNS.items():
-                arrays[name][index, where] = [leaf[key] for leaf in record.stats.values()]
-        nonfinite = ~np.isfinite(arrays["max_abs"]) & ~np.isnan(arrays["vanishing_frac"])
-        return History(
-            steps=np.array([record.step for record in records], np.int64),
-            paths=tuple(columns),
-            verdicts=np.where(nonfinite, Verdict.NONFINITE, Verdict.NONE).astype(np.uint8),
-            global_norm=np.array([math.hypot(*record.norms) for record in records]),
-            skipped=np.zeros(len(records), bool),
-            scalars={"loss": np.array([record.loss for record in records])},
-            stacked=frozenset().union(*(record.stats.stacked for record in records)),
-            **arrays,
-        )
+        history = stats_history([(x.step, x.stats, x.norms) for x in self._window])
+        losses = np.array([record.loss for record in self._window])
+        return dataclasses.replace(history, scalars={"loss": losses})
 
     def _rows(self, grads: Any) -> Rows:
         rows = Rows.at_init(grads, self.stacked)
@@ -159,7 +143,7 @@ def _stats_in(source: Any, threshold: float) -> GradStats | None:
     if not isinstance(source, GradStats):
         # Adam's moments would pass for gradients, so any optimizer state must hold ours.
         nodes = jax.tree.leaves(source, is_leaf=_is_optimizer_state)
-        if not any(map(_is_optimizer_state, nodes)) and not find_all(source, StatsState):
+        if not any(map(_is_optimizer_state, nodes)) and not stats_states(source):
             return None
         source = read_stats(source)
     if not source.step:
@@ -177,9 +161,7 @@ def _stats_in(source: Any, threshold: float) -> GradStats | None:
 def _summarize(stats: GradStats) -> dict[str, Any]:
     fractions = {path: leaf["vanishing_frac"] for path, leaf in stats.items()}
     return {
-        "per_layer": {
-            p: {key: leaf[key] for key in _COLUMNS.values()} for p, leaf in stats.items()
-        },
+        "per_layer": {p: {key: leaf[key] for key in COLUMNS.values()} for p, leaf in stats.items()},
         "overall": {
             "avg_vanishing_frac": math.fsum(fractions.values()) / max(len(fractions), 1),
             "layers_with_high_vanishing": [p for p, x in fractions.items() if x > HIGH_VANISHING],

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,59 +11,56 @@ import jax
 import numpy as np
 
 from optax_gradguard._extras import import_extra
-from optax_gradguard._run.finding import Index
-from optax_gradguard._run.reading import read_history, read_report
-from optax_gradguard._run.run import Run, Totals, one_step
-from optax_gradguard._text.escaping import list_paths, printable
+from optax_gradguard._run.finding import find_states
+from optax_gradguard._run.run import Run
+from optax_gradguard._run.sources import run_of
+from optax_gradguard._text.escaping import printable
 
-_Keys = tuple[str | int, ...]
-_UNFINISHED = ".orbax-checkpoint-tmp"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stored:
-    """One of our states in a checkpoint, known by its metadata alone."""
-
-    folder: Path
-    tree: Any
-    keys: _Keys
-    fields: Mapping[str, Any]
+_COMMIT_FILE = "commit_success.txt"
 
 
-def read_checkpoint(path: Path, state: str | None = None, index: Index = None) -> Run:
-    """Reads a step's folder, or the latest step under a `CheckpointManager`'s root.
-
-    Args:
-        path: The folder.
-        state: Where the state to read sits, if there are several.
-        index: The member to read, if the state has batch axes and its members differ.
-    """
+def read_checkpoint(path: Path) -> Run:
+    """Reads a step's folder, or the latest finished step under a `CheckpointManager`'s root."""
     step_folder = _step_folder(path)
     ocp = import_extra("orbax.checkpoint", "orbax")
     handler = ocp.PyTreeCheckpointHandler()
     try:
-        found: dict[str, _Stored] = {}
-        for folder in _trees(step_folder):
-            item, tree = folder.relative_to(step_folder).parts, _metadata(handler, folder)
-            for keys, fields in _find_states(tree, ()):
-                found["/".join(map(str, item + keys)) or "."] = _Stored(folder, tree, keys, fields)
-        place = _choose(found, state, step_folder)
-        restored = _restore(ocp, handler, found[place])
+        trees = {
+            folder.relative_to(step_folder).parts: _our_part(ocp, handler, folder)
+            for folder in _trees(step_folder)
+        }
     finally:
         handler.close()
+    states = [
+        found._replace(keys=keys + found.keys, stream_depth=len(keys) + found.stream_depth)
+        for item, tree in trees.items()
+        for keys in [tuple(map(jax.tree_util.DictKey, item))]
+        for found in find_states(tree)
+    ]
+    if all(found.kind == "stats" for found in states):
+        raise ValueError(
+            f"{printable(str(step_folder))} holds no state of `track_grad_norms` or "
+            "`guard_anomalous_norms`. Save the optimizer's state along with the parameters."
+        )
+    run = run_of(states, lambda keys: jax.tree_util.keystr(keys, simple=True, separator="/"))
     notes = [] if step_folder == path else [f"This is the latest checkpoint, {step_folder.name}."]
-    if others := [other for other in found if other != place]:
-        notes.append(f"This is the state at {place}. --state reads {list_paths(others)}.")
-    try:
-        report = read_report(restored, index=index)
-    except ValueError as error:
-        raise ValueError(re.sub("`index=?`", "--index", str(error))) from None
-    if jax.tree.leaves(restored.get("ring")):
-        history = read_history(restored, index=index)
-    else:
-        history = one_step(report)
-        notes.append("The state keeps its last step and counts only. For more, set history=K.")
-    return Run(history, Totals.of(report), notes=tuple(map(printable, notes)), latest=report)
+    return dataclasses.replace(run, notes=(*map(printable, notes), *run.notes))
+
+
+def _our_part(ocp: Any, handler: Any, folder: Path) -> Any:
+    """A saved tree with our arrays restored. The manifests come first, and say which those are."""
+    metadata = _metadata(handler, folder)
+
+    def is_manifest(path: Any, leaf: Any) -> bool:
+        return (
+            jax.tree_util.DictKey("manifest") in path and getattr(leaf, "dtype", None) == np.uint8
+        )
+
+    tree = _restore(ocp, handler, folder, metadata, is_manifest)
+    ours = {id(x) for found in find_states(tree) for x in jax.tree.leaves(found.arrays())}
+    return _restore(
+        ocp, handler, folder, metadata, lambda path, x: id(x) in ours or is_manifest(path, x)
+    )
 
 
 def _trees(folder: Path) -> list[Path]:
@@ -79,18 +76,25 @@ def _step_folder(path: Path) -> Path:
     steps = [
         (int(match[1]), child)
         for child in path.iterdir()
-        if (match := re.fullmatch(r"(?:.*_)?([0-9]+)", child.name))
-        and _UNFINISHED not in child.name
-        and _trees(child)
+        if (match := re.fullmatch(r"(?:.*_)?([0-9]+)", child.name)) and _trees(child)
     ]
-    if steps:
-        return max(steps)[1]
-    if any(_UNFINISHED not in folder.name for folder in _trees(path)):
+    # On a bucket, a step is written in place and a file marks its end. Orbax looks for that file
+    # only at a bucket's address, and this may be a mount or a copy.
+    is_marked = any((child / _COMMIT_FILE).is_file() for _, child in steps)
+    for _, child in sorted(steps, reverse=True):
+        if _is_finished(child) and (not is_marked or (child / _COMMIT_FILE).is_file()):
+            return child
+    if not steps and any(map(_is_finished, _trees(path))):
         return path
     raise ValueError(
         f"{printable(str(path))} holds no finished Orbax checkpoint. Pass the folder of a step, "
         "the root of a CheckpointManager, or a log file."
     )
+
+
+def _is_finished(folder: Path) -> bool:
+    ocp = import_extra("orbax.checkpoint", "orbax")
+    return ocp.utils.is_checkpoint_finalized(_orbax_path(folder))
 
 
 def _metadata(handler: Any, folder: Path) -> Any:
@@ -100,48 +104,25 @@ def _metadata(handler: Any, folder: Path) -> Any:
         raise _unreadable(folder, error) from error
 
 
-def _find_states(node: Any, keys: _Keys) -> Iterator[tuple[_Keys, Mapping[str, Any]]]:
-    if isinstance(node, list | tuple):
-        node = dict(enumerate(node))
-    if not isinstance(node, Mapping):
-        return
-    # By the two fields that every format keeps, so that a newer one is found and then refused.
-    if "manifest" in node and "steps_seen" in node and "measured_at" not in node:
-        yield keys, {name: value for name, value in node.items() if name != "inner_state"}
-    for key, child in node.items():
-        yield from _find_states(child, (*keys, key))
+def _restore(
+    ocp: Any, handler: Any, folder: Path, metadata: Any, is_wanted: Callable[[Any, Any], bool]
+) -> Any:
+    """Restores some leaves as NumPy arrays, which need none of the devices they were saved from.
 
-
-def _choose(found: Mapping[str, _Stored], wanted: str | None, folder: Path) -> str:
-    name, places = printable(str(folder)), list_paths(list(found), 20)
-    if not found:
-        raise ValueError(
-            f"{name} holds no state of `track_grad_norms` or `guard_anomalous_norms`. Save the "
-            "optimizer's state along with the parameters."
-        )
-    if wanted is not None:
-        if wanted not in found:
-            raise ValueError(f"{name} has no state at {wanted!r}. --state can be {places}.")
-        return wanted
-    guards = [place for place, stored in found.items() if "interventions" in stored.fields]
-    if len(guards or found) > 1:
-        raise ValueError(f"{name} holds {len(found)} states. Choose with --state: {places}.")
-    return next(iter(guards or found))
-
-
-def _restore(ocp: Any, handler: Any, stored: _Stored) -> dict[str, Any]:
-    """Restores a state as NumPy arrays, which need none of the devices that it was saved from."""
-    ours = {id(leaf) for leaf in jax.tree.leaves(stored.fields)}
-    item = jax.tree.map(lambda leaf: leaf if id(leaf) in ours else ocp.PLACEHOLDER, stored.tree)
-    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), stored.tree)
+    The other leaves stay metadata.
+    """
+    item = jax.tree.map_with_path(
+        lambda path, leaf: leaf if is_wanted(path, leaf) else ocp.PLACEHOLDER, metadata
+    )
+    if all(leaf is ocp.PLACEHOLDER for leaf in jax.tree.leaves(item)):
+        return metadata
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), metadata)
     request = ocp.args.PyTreeRestore(item, restore_args=as_numpy)
     try:
-        restored = handler.restore(_orbax_path(stored.folder), args=request)
+        restored = handler.restore(_orbax_path(folder), args=request)
     except Exception as error:  # Orbax wraps what its storage raises in a plain Exception.
-        raise _unreadable(stored.folder, error) from error
-    for key in stored.keys:
-        restored = restored[key]
-    return {name: restored[name] for name in stored.fields}
+        raise _unreadable(folder, error) from error
+    return jax.tree.map(lambda old, new: old if new is ocp.PLACEHOLDER else new, metadata, restored)
 
 
 def _orbax_path(folder: Path) -> Any:

@@ -3,35 +3,86 @@
 import math
 import reprlib
 import struct
+from collections import Counter
 from typing import Any
 
-from optax_gradguard._run.run import VERDICTS, Totals
-from optax_gradguard._storage.format import NONFINITE_WORDS, whole_number
+import numpy as np
+
+from optax_gradguard._core.manifest import Conduct
+from optax_gradguard._core.state import Action
+from optax_gradguard._run.history import UNKNOWN_ACTION, VERDICTS
+from optax_gradguard._run.totals import SKIPS, Key, Totals
+from optax_gradguard._storage.format import whole_number
 from optax_gradguard._text.escaping import printable
+from optax_gradguard._text.numbers import NONFINITE_WORDS
+
+_ACTIONS = {action.name.lower(): action for action in Action}
+_TYPES = {str: "a string", bool: "true or false", dict: "an object"}
+
+
+def typed(record: dict[str, Any], name: str, kind: type, default: Any) -> Any:
+    """A field that may be left out, checked for its type."""
+    if (value := record.get(name)) is None:
+        return default
+    if not isinstance(value, kind):
+        raise wrong(name, _TYPES[kind], value)
+    return value
+
+
+def whole(record: dict[str, Any], name: str, least: int) -> int:
+    """A whole number, which is `least` if it is left out."""
+    number = whole_number(record.get(name, least))
+    if number is None or number < least:
+        raise wrong(name, f"a whole number from {least}", record[name])
+    return number
 
 
 def pack_verdicts(record: dict[str, Any], width: int) -> bytes:
-    verdicts = bytearray(width)
-    for kind, verdict in VERDICTS.items():
-        for column in whole_numbers(kind, record.get(kind, []), below=width):
-            verdicts[column] = verdict
-    return bytes(verdicts)
+    return _mark(bytearray(width), record, VERDICTS)
 
 
-def measured_rows(record: dict[str, Any], code: str, width: int) -> dict[str, bytes]:
-    if not isinstance(skipped := record.get("skipped", False), bool):
-        raise wrong("skipped", "true or false", skipped)
-    rows = {
+def _mark(codes: bytearray, lists: dict[str, Any], code_of: Any) -> bytes:
+    """Sets the code of each name at the indices that are listed under it."""
+    for name, code in code_of.items():
+        if (listed := lists.get(name)) is not None:
+            for column in whole_numbers(name, listed, below=len(codes)):
+                codes[column] = code
+    return bytes(codes)
+
+
+def pack_measured(record: dict[str, Any], code: str, width: int) -> dict[str, bytes]:
+    """The fields of a record that has norms."""
+    packed = {
         "norms": pack("norms", record["norms"], code, width),
         "global_norm": pack("global_norm", [record.get("global_norm")], code, 1),
         "verdicts": pack_verdicts(record, width),
-        "skipped": bytes([skipped]),
+        "skipped": bytes([typed(record, "skipped", bool, False)]),
     }
     if isinstance(bounds := record.get("bounds"), list):
-        rows["bounds"] = pack("bounds", bounds, code, width)
+        packed["bounds"] = pack("bounds", bounds, code, width)
     elif bounds is not None:
-        rows["bounds"] = pack("bounds", [bounds], code, 1) * width
-    return rows
+        packed["bounds"] = pack("bounds", [bounds], code, 1) * width
+    if record.keys() & {"exploding", "nonfinite", "actions"}:
+        actions = typed(record, "actions", dict, {})
+        if actions.keys() - _ACTIONS.keys():
+            raise wrong("actions", f"an object with keys from {list(_ACTIONS)}", actions)
+        unknown = dict.fromkeys(("exploding", "nonfinite"), UNKNOWN_ACTION)
+        codes = bytearray(_mark(bytearray(width), record, unknown))
+        packed["actions"] = _mark(codes, actions, _ACTIONS)
+    for name, values in typed(record, "signals", dict, {}).items():
+        packed[f"signals:{name}"] = pack(name, values, code, width)
+    for name in (marks := typed(record, "marks", dict, {})):
+        packed[f"marks:{name}"] = _mark(bytearray(width), marks, {name: 1})
+    return packed
+
+
+def measurement(packed: dict[str, bytes], code: str, paths_hash: int) -> int:
+    """A hash of what a step measured, which is the same whatever dtype it was written in."""
+    values = np.frombuffer(packed["norms"] + packed["global_norm"], code)
+    with np.errstate(over="ignore"):
+        single = values.astype(np.float32, copy=False)
+    is_exact = code == "f" or np.array_equal(single, values, equal_nan=True)
+    return hash((paths_hash, (single if is_exact else values).tobytes(), packed["skipped"]))
 
 
 def pack(name: str, values: Any, code: str, width: int) -> bytes:
@@ -65,15 +116,37 @@ def read_totals(step: int, totals: Any, paths: tuple[str, ...]) -> Totals:
     if not isinstance(totals, dict):
         raise wrong("totals", "an object", totals)
 
-    def by_path(name: str) -> dict[str, int]:
-        values = whole_numbers(f"totals.{name}", totals.get(name, []), below=step + 1)
-        if name in totals and len(values) != len(paths):
+    def by_path(mark: str, name: str, values: Any) -> dict[Key, int]:
+        numbers = whole_numbers(f"totals.{name}", [] if values is None else values, below=step + 1)
+        if values is not None and len(numbers) != len(paths):
             raise wrong(f"totals.{name}", f"a list of {len(paths)}", values)
-        return {path: value for path, value in zip(paths, values, strict=False) if value}
+        return {(mark, path): n for path, n in zip(paths, numbers, strict=False) if n}
 
-    (skips,) = whole_numbers("totals.skips", [totals.get("skips", 0)], below=step + 1)
-    counts = {kind: by_path(kind) for kind in VERDICTS}
-    return Totals(step, skips, counts, by_path("first_nonfinite"))
+    def single(name: str, value: Any) -> int:
+        return whole_numbers(f"totals.{name}", [value], below=step + 1)[0]
+
+    counts = {SKIPS: single("skips", totals.get("skips", 0))}
+    marks = {kind: totals.get(kind) for kind in VERDICTS} | typed(totals, "marks", dict, {})
+    for mark, values in marks.items():
+        counts |= by_path(mark, mark, values)
+    counts |= {
+        (name, None): single(name, n) for name, n in typed(totals, "events", dict, {}).items()
+    }
+    firsts = by_path("nonfinite", "first_nonfinite", totals.get("first_nonfinite"))
+    for mark, values in typed(totals, "first_marks", dict, {}).items():
+        firsts |= by_path(mark, "first_marks", values)
+    status = {name: single(name, n) for name, n in typed(totals, "status", dict, {}).items()}
+    return Totals(step, paths, +Counter(counts), firsts, status, _conduct(totals, len(paths)))
+
+
+def _conduct(totals: dict[str, Any], width: int) -> Conduct | None:
+    if (actions := typed(totals, "actions", dict, None)) is None:
+        return None
+    names = [actions.get(kind) for kind in ("exploding", "nonfinite")]
+    if not all(isinstance(name, str) and name in _ACTIONS for name in names):
+        raise wrong("totals.actions", "the action for `exploding` and for `nonfinite`", actions)
+    exempt = whole_numbers("totals.exempt", totals.get("exempt") or [], below=width)
+    return Conduct(names[0], names[1], tuple(exempt))
 
 
 def wrong(name: str, expected: str, found: Any) -> ValueError:

@@ -1,4 +1,4 @@
-"""The lines of a log, as writer and reader both see them. The format is in docs/logs.md."""
+"""The lines of a log, as writer and reader both see them. The format is in docs/formats.md."""
 
 import json
 import os
@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 FORMAT_NAME = "optax_gradguard.log"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LONGEST_LINE = 32 * 2**20
 DEEPEST_NESTING = 32
-NONFINITE_WORDS = ("NaN", "Infinity", "-Infinity")
 BLANK = " \t\r\n\ufeff"
 
 # A string that a cut left open runs to the end of the line.

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from optax_gradguard._run.fetching import Index
 from optax_gradguard._run.history import History
 from optax_gradguard._run.run import Run
 from optax_gradguard._storage import format as _format
@@ -23,15 +24,25 @@ _ENCODINGS = {
 }
 
 
-def load_history(path: str | os.PathLike[str]) -> History:
-    """Reads back all that a `JsonlWriter` wrote.
+def load_history(
+    path: str | os.PathLike[str],
+    *,
+    source: str | None = None,
+    index: Index = None,
+    branch: int | None = None,
+) -> History:
+    """Reads back what a `JsonlWriter` wrote: by default, the surviving line of the main source.
 
-    The later record of a repeated step wins. If the paths changed on a resume, the history has
-    all of them, with NaN where one was not recorded. A last line that was cut off is left out,
-    with a warning.
+    If the paths changed on a resume, the history has all of them, with NaN where one was not
+    recorded. A last line that was cut off is left out, with a warning.
 
     Args:
         path: The log. It may be compressed with gzip.
+        source: The place of a state in the tree that was written, such as `"['critic']"`. The
+            punctuation may be left out.
+        index: The member of a batch of states.
+        branch: If the run restarted or went back, which of its branches to read. They count
+            from 0 in the order in which they were left, and the last is the surviving line.
 
     Raises:
         ValueError: If a line is damaged, is over 32 MiB long or is nested over 32 levels deep, or
@@ -47,13 +58,29 @@ def load_history(path: str | os.PathLike[str]) -> History:
         >>> gg.load_history("ring.jsonl").norms.tolist()
         [[1.0], [inf], [nan]]
     """
-    run = read_log(_format.local_path(path, "path"))
-    for note in run.notes:
+    run = read_log(_format.local_path(path, "path"), as_format_1_read=branch is None)
+    run = run.select(source, index, ("`source`", "`index`"))
+    chosen, notes = run.sources[0], list(run.notes)
+    if chosen.member and index is None:
+        notes.append(f"This is {chosen.label}. Choose another with `index=`.")
+    if branch is None and len(chosen.branches) > 1 and len(chosen.history):
+        turn = chosen.branches[-2].turn
+        if turn is not None and chosen.newest < turn.left_at:
+            notes.append(
+                f"The run went back to step {turn.came_to} and has reached step {chosen.newest}. "
+                f"The steps after that, up to {turn.left_at}, are from before: `branch=` reads "
+                "them."
+            )
+    for note in notes:
         warnings.warn(f"{printable(str(path))}: {note}", stacklevel=2)
-    return run.history
+    return chosen.branch(branch, "`branch`").history
 
 
-def read_log(path: Path, on_progress: Callable[[int], None] = lambda count: None) -> Run:
+def read_log(
+    path: Path,
+    on_progress: Callable[[int], None] = lambda count: None,
+    as_format_1_read: bool = False,
+) -> Run:
     """Reads a log. `on_progress` is told how many more bytes have been read."""
     name = printable(str(path))
     if path.is_dir():
@@ -74,7 +101,8 @@ def read_log(path: Path, on_progress: Callable[[int], None] = lambda count: None
     if not records.has_header:
         state = "ends inside its first line" if cut else "is empty"
         raise ValueError(f"{name} {state}: no step has been written to it.")
-    return records.finish([f"Line {cut[0]}, the last, was cut off and is left out."] if cut else [])
+    notes = [f"Line {cut[0]}, the last, was cut off and is left out."] if cut else []
+    return records.finish(notes, as_format_1_read)
 
 
 def _refusal(name: str, number: int, error: ValueError, has_header: bool) -> ValueError:

@@ -1,49 +1,60 @@
 """The summary of a run, for a terminal."""
 
-import rich.console
-from rich.text import Text
+import dataclasses
+from collections.abc import Iterator
 
-from optax_gradguard._diagnosis.findings import when
-from optax_gradguard._run.run import Run
+import rich.console
+
+from optax_gradguard._diagnosis.diagnosis import Diagnosis, diagnosis_lines
+from optax_gradguard._run.run import Run, Source
 from optax_gradguard._text.escaping import printable
-from optax_gradguard._text.table import align
-from optax_gradguard._views.summary import LEAF_HEADINGS, leaf_cells, summarize
+from optax_gradguard._text.table import Styled, align, as_rich
+from optax_gradguard._views.summary import LEAF_HEADINGS, extent, leading_source, leaves_of, sweeps
 
 _MOST_LEAVES = 10
-_COLOURS = {
-    "nonfinite": "bold red",
-    "exploding": "bold yellow",
-    "vanishing": "bold cyan",
-    "skipped": "bold magenta",
-    "clear": "bold green",
-}
 
 
-def print_summary(run: Run, title: str) -> None:
-    """Prints what went wrong, and the worst leaves."""
-    summary = summarize(run)
+def print_summary(run: Run, diagnosis: Diagnosis, title: str) -> None:
+    """Prints the verdict, what went wrong, and the worst leaves."""
     console = rich.console.Console()
-
-    def line(text: str = "", style: str = "") -> None:
-        # `Text`, so that brackets in a path are not taken for markup. Unwrapped, for grep.
+    for text, style in _lines(run, diagnosis, printable(title)):
         encodable = text.encode(console.encoding, "backslashreplace").decode(console.encoding)
-        console.print(Text(encodable, style), soft_wrap=True)
+        # Unwrapped, for grep.
+        console.print(as_rich([(encodable, style)]), soft_wrap=True)
 
-    line(f"{printable(title)}: {summary.extent}", "bold")
-    for note in summary.notes:
-        line(f"Note: {note}")
-    line()
-    for finding in summary.findings:
-        start = when(finding, run.history)
-        line(f"{start}: {finding.title}" if start else finding.title, _COLOURS[finding.kind])
-        line(f"  {finding.detail}")
-    if run.latest is not None and run.latest.flagged:
-        line(f"\nThe last update, {run.latest}")
-    if not len(run.history) or not summary.leaves:
+
+def _lines(run: Run, diagnosis: Diagnosis, title: str) -> Iterator[Styled]:
+    leader = run.sources[leading_source(diagnosis)]
+    # Of a sweep, the table tells of all members, and the rest of the summary of one.
+    shown = [i for i, source in enumerate(run.sources) if source.member in ((), leader.member)]
+    shown += [
+        next(i for i, source in enumerate(run.sources) if source.name == name)
+        for name in {source.name for source in run.sources} - {run.sources[i].name for i in shown}
+    ]
+    if len(run.sources) == 1:
+        place = f" ({leader.label})" if leader.label else ""
+        yield f"{title}{place}: {extent(leader)}", "bold"
+    else:
+        yield f"{title}: {len(run.sources):,} sources", "bold"
+    findings = [finding for finding in diagnosis.findings if finding._source_number in shown]
+    hidden = tuple(f"{x.label}: " for i, x in enumerate(run.sources) if i not in shown)
+    notes = [note for note in diagnosis.notes if not note.startswith(hidden)]
+    notes += ["--index shows another member."] if hidden else []
+    narrowed = dataclasses.replace(diagnosis, notes=tuple(notes))
+    yield from diagnosis_lines(narrowed, findings, sweeps(run, diagnosis))
+    for source in (run.sources[i] for i in shown):
+        if len(run.sources) > 1:
+            yield f"\n{source.label or 'The main source'}: {extent(source)}", "bold"
+        yield from _leaf_lines(source)
+
+
+def _leaf_lines(source: Source) -> Iterator[Styled]:
+    if source.latest is not None and source.latest.flagged:
+        yield f"\nThe last update, {source.latest}", ""
+    if not len(source.history) or not (leaves := leaves_of(source.branches[-1])):
         return
-    rows = [LEAF_HEADINGS, *(leaf_cells(x, run.history) for x in summary.leaves[:_MOST_LEAVES])]
-    line()
-    for i, text in enumerate(align(rows, figures_from=1)):
-        line(text, "" if i else "bold")
-    if (rest := len(summary.leaves) - _MOST_LEAVES) > 0:
-        line(f"... and {rest:,} more, which `optax-gradguard report` lists", "dim")
+    lines = align([LEAF_HEADINGS, *(leaf.cells for leaf in leaves[:_MOST_LEAVES])], figures_from=1)
+    yield f"\n{lines[0]}", "bold"
+    yield from ((text, "") for text in lines[1:])
+    if (rest := len(leaves) - _MOST_LEAVES) > 0:
+        yield f"... and {rest:,} more, which `optax-gradguard report` lists", "dim"

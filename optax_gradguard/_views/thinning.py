@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_gradguard._run.history import History
-from optax_gradguard._run.run import VERDICTS
+from optax_gradguard._core.state import Action
+from optax_gradguard._run.history import UNKNOWN_ACTION, VERDICTS, History
 
 MOST_CELLS = 240_000
 MOST_COLUMNS = 800
@@ -18,14 +18,20 @@ _SPIKE_DEVIATIONS = 6
 class Grid(NamedTuple):
     """Leaves by buckets of consecutive steps."""
 
+    starts: np.ndarray
+    """The index of each bucket's first step."""
     first_steps: np.ndarray
     last_steps: np.ndarray
     norms: np.ndarray
     """The largest finite norm, or NaN if there is none."""
+    peak_steps: np.ndarray
+    """The step of that norm."""
     bounds: np.ndarray | None
     """The upper bound at the step of that norm."""
     verdicts: np.ndarray
     """Bit `v` is set if any step had verdict `v`."""
+    actions: np.ndarray
+    """The strongest `Action` that is known to have been taken."""
     fractions: np.ndarray | None
     """The largest vanishing fraction."""
 
@@ -45,17 +51,19 @@ def _buckets(length: int, count: int) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise(edges)]
 
 
-def thin_grid(history: History) -> Grid:
+def thin_grid(history: History, cells: int = MOST_CELLS) -> Grid:
     """Gives each leaf's peak, and all of its verdicts, in each bucket of steps."""
     width = len(history.paths)
-    buckets = _buckets(len(history), max(min(MOST_COLUMNS, MOST_CELLS // max(width, 1)), 16))
+    buckets = _buckets(len(history), max(min(MOST_COLUMNS, cells // max(width, 1)), 16))
     shape, columns = (width, len(buckets)), np.arange(width)
     norms, bounds = np.full(shape, np.nan), np.full(shape, np.nan)
+    peak_steps = np.zeros(shape, np.int64)
     for i, bucket in enumerate(buckets):
         block = history.norms[bucket]
         block = np.where(np.isfinite(block), block, -np.inf)
         indices = block.argmax(axis=0)
         norms[:, i] = block[indices, columns]
+        peak_steps[:, i] = history.steps[bucket][indices]
         if history.bounds is not None:
             bounds[:, i] = history.bounds[bucket][indices, columns]
     starts = np.array([bucket.start for bucket in buckets], int)
@@ -65,7 +73,15 @@ def thin_grid(history: History) -> Grid:
     fractions = np.full(shape, np.nan)
     if history.vanishing_frac is not None:
         fractions = pool(history.vanishing_frac, starts).T
+    actions = np.zeros(shape, np.uint8)
+    if history.actions is not None:
+        actions = pool(history.actions * (history.actions != UNKNOWN_ACTION), starts).T
+    skipped = (history.verdicts != 0) & history.skipped.astype(bool)[:, None]
+    actions[pool(skipped, starts).T] = Action.SKIP_STEP
     return Grid(
+        starts=starts,
+        peak_steps=peak_steps,
+        actions=actions,
         first_steps=history.steps[starts],
         last_steps=history.steps[[bucket.stop - 1 for bucket in buckets]],
         norms=np.where(np.isfinite(norms), norms, np.nan),

@@ -2,6 +2,7 @@
 
 from optax_gradguard._storage.loading import load_history
 from optax_gradguard.writers._jsonl import JsonlWriter
+from optax_gradguard.writers._stream import stream
 from optax_gradguard.writers._tensorboard import TensorBoardWriter
 
-__all__ = ["JsonlWriter", "TensorBoardWriter", "load_history"]
+__all__ = ["JsonlWriter", "TensorBoardWriter", "load_history", "stream"]

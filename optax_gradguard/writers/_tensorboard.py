@@ -1,29 +1,31 @@
 """Writing event files for TensorBoard."""
 
 import os
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from optax_gradguard._extras import import_extra
-from optax_gradguard._run.history import History
-from optax_gradguard._run.report import Report
-from optax_gradguard._run.run import VERDICTS
+from optax_gradguard._measure.histograms import MetricsHistogram
+from optax_gradguard._run.history import VERDICTS, History
+from optax_gradguard._run.progress import Entry, indices_with_norms
 from optax_gradguard._run.scalars import scalar_names, scalar_prefix
-from optax_gradguard.writers._writer import Entry, Writer
+from optax_gradguard._run.sources import Reading
+from optax_gradguard._run.totals import SKIPS
+from optax_gradguard._storage.event_files import EventFolder, require_tensorboard
+from optax_gradguard.writers._writer import Batch, Item, Writer
 
-_FLUSH_SECONDS = 5
+_DEFAULT_PREFIX = "grad/"
 
 
 class TensorBoardWriter(Writer):
     """Writes norms, scalars and histograms for TensorBoard. Needs the `tensorboard` extra.
 
     The tags are the keys of `Report.to_scalars`. A keyword argument of `write` may also be a
-    `MetricsHistogram`, so `write(report, **compute_weight_stats(params, ".*"))` works. Under
-    `jax.distributed`, only the first process writes.
+    `MetricsHistogram`, so `write(opt_state, **compute_weight_stats(params))` works. Further
+    sources, and the members of a batch, each get a folder inside `logdir`, which TensorBoard shows
+    as a run. Under `jax.distributed`, only the first process writes.
 
     Args:
         logdir: The folder of the run. The first `write` creates it. On a resume, use the same
@@ -36,7 +38,7 @@ class TensorBoardWriter(Writer):
         >>> _, opt_state = tx.update(grads, tx.init(grads))
         >>> weights = gg.metrics.MetricsHistogram.from_array(jnp.arange(4.0))
         >>> with gg.writers.TensorBoardWriter("runs/first") as writer:
-        ...     writer.write(gg.read_report(opt_state), loss=0.5, weights=weights)
+        ...     writer.write(opt_state, loss=0.5, weights=weights)
         >>> os.listdir("runs/first")
         ['events.out.tfevents...']
     """
@@ -49,84 +51,119 @@ class TensorBoardWriter(Writer):
         if os.path.isfile(self.logdir):
             raise NotADirectoryError(f"`logdir` must be a folder; {self.logdir!r} is a file.")
         self._prefix = scalar_prefix(prefix)
-        self._library = import_extra("tensorboardX", "tensorboard")
-        self._summaries = import_extra("tensorboardX.proto.summary_pb2", "tensorboard")
-        self._events = import_extra("tensorboardX.proto.event_pb2", "tensorboard")
-        self._file: Any = None
-        self._last_step: int | None = None
+        require_tensorboard()
+        self._folders: dict[int, EventFolder] = {}
 
     def _split(self, values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        from optax_gradguard.metrics import MetricsHistogram
-
         histograms = {k: x for k, x in values.items() if isinstance(x, MetricsHistogram)}
         for name, histogram in histograms.items():
             if np.ndim(histogram.bin_counts) != 1:
                 raise ValueError(f"`{name}` is a batch of histograms. Write them one by one.")
         return {k: x for k, x in values.items() if k not in histograms}, histograms
 
-    def _write(
-        self,
-        history: History,
-        entries: Iterator[Entry],
-        report: Report | None,
-        others: Mapping[str, Any],
-    ) -> None:
-        # The library names a file by the second, and overwrites one of the same name.
-        self._file = self._file or self._library.FileWriter(
-            self.logdir, flush_secs=_FLUSH_SECONDS, filename_suffix=f".{time.time_ns()}"
-        )
-        names = list(scalar_names(history.paths).values())
-        for entry in entries:
-            values = {}
-            if entry.has_norms:
-                self._hide_from(entry.step)
-                values = _measured(history, entry.row, names, report)
-            for statistic, row in entry.statistics.items():
-                values |= _by_leaf(statistic, names, row, history.verdicts[entry.row])
-            values = {self._prefix + tag: value for tag, value in values.items()} | {
-                **entry.scalars
-            }
-            self._add(entry.step, [{"tag": k, "simple_value": x} for k, x in values.items()])
-        histograms = [{"tag": k, "histo": _histogram(x)} for k, x in jax.device_get(others).items()]
-        if histograms:
-            self._add(int(history.steps[-1]), histograms)
+    def _others_in(self, reading: Reading) -> dict[str, Any]:
+        stats, start = reading.stats() or {}, self._start(reading.history.signal)
+        names = scalar_names(tuple(stats))
+        kept = {path: leaf["histogram"] for path, leaf in stats.items() if "histogram" in leaf}
+        return {f"{start}histogram/{names[path]}": x for path, x in kept.items()}
 
-    def _hide_from(self, step: int) -> None:
-        """Marks a start or a restart, at which TensorBoard drops what it has from there on."""
-        if self._last_step is None or step <= self._last_step:
-            start = self._events.SessionLog(status=self._events.SessionLog.START)
-            self._file.add_event(self._events.Event(session_log=start), step)
-        self._last_step = step
+    def _write(self, batches: Sequence[Batch]) -> None:
+        is_alone = len({batch.number for batch in batches}) == 1
+        for number, item, news in batches:
+            history, entries = item.history, news.entries
+            if number not in self._folders:
+                self._folders[number] = EventFolder(self._folder_for(item, is_alone))
+            folder, start = self._folders[number], self._start(history.signal)
+            if news.replaces_from is not None:
+                folder.hide_from(news.replaces_from)
+            elif not folder.is_started and any(entry.has_norms for entry in entries):
+                entries = _resume(folder, history, entries, f"{start}global_norm")
+            for entry in entries:
+                values = {start + tag: x for tag, x in _own_values(history, entry).items()}
+                values |= self._signals(history, entry) | dict(entry.scalars)
+                folder.add(entry.step, [{"tag": k, "simple_value": x} for k, x in values.items()])
+            # A state's own histograms stay the same until it measures again.
+            if item.others and (entries or indices_with_norms(history)):
+                others = jax.device_get(item.others).items()
+                histograms = [{"tag": tag, "histo": _histogram(x)} for tag, x in others]
+                folder.add(int(history.steps[-1]), histograms)
 
-    def _add(self, step: int, values: list[dict[str, Any]]) -> None:
-        # One event for a whole step: one for each tag would cost far more.
-        if values:
-            self._file.add_summary(self._summaries.Summary(value=values), step)
+    def _start(self, signal: str) -> str:
+        """What the tags of a signal start with: `update/` in place of the default `grad/`."""
+        if signal == "gradient":
+            return self._prefix
+        return f"{'' if self._prefix == _DEFAULT_PREFIX else self._prefix}{signal}/"
+
+    def _signals(self, history: History, entry: Entry) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for name, table in history.signals.items() if entry.has_norms else ():
+            signal, _, quantity = name.partition("/")
+            if table.dtype == bool:
+                values[f"{self._start(signal)}num_{quantity}"] = float(table[entry.index].sum())
+            else:
+                values |= _by_leaf(
+                    self._start(signal) + quantity, history, table[entry.index], False
+                )
+        return values
+
+    def _folder_for(self, item: Item, is_alone: bool) -> str:
+        name, member, _, is_main = item.identity
+        taken = {folder.path for folder in self._folders.values()}
+        if not member and (is_main or is_alone) and self.logdir not in taken:
+            return self.logdir
+        parts = list(scalar_names((name,)).values()) if name else []
+        parts += [f"member_{'_'.join(map(str, member))}"] if member else []
+        path = os.path.join(self.logdir, *parts or ["main"])
+        return f"{path}_{len(taken)}" if path in taken else path
 
     def _close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        for folder in self._folders.values():
+            folder.close()
 
 
-def _measured(
-    history: History, row: int, names: list[str], report: Report | None
-) -> dict[str, Any]:
-    verdicts, global_norm = history.verdicts[row], float(history.global_norm[row])
-    leaves = _by_leaf("norm", names, history.norms[row], verdicts)
-    if np.isnan(global_norm) and not leaves:
-        return {}
-    if report is not None:
-        return report.to_scalars("")
-    counts = {f"num_{kind}": np.count_nonzero(verdicts == code) for kind, code in VERDICTS.items()}
-    return {"global_norm": global_norm, "skipped": float(history.skipped[row])} | counts | leaves
+def _resume(folder: EventFolder, history: History, entries: list[Entry], tag: str) -> list[Entry]:
+    """Hides what an earlier process wrote of the steps that were done again, and no more.
+
+    A ring reaches back before the checkpoint. The folder has those steps already, with their
+    losses, so they are left out of the entries that are returned.
+    """
+    stored = folder.stored(tag, entries[0].step)
+    hidden = entries[-1].step + 1
+    for entry in entries:
+        with np.errstate(over="ignore"):
+            norm = np.float32(history.global_norm[entry.index])
+        if entry.scalars or not np.array_equal(stored.get(entry.step, norm), norm, equal_nan=True):
+            hidden = entry.step
+            break
+    folder.hide_from(hidden)
+    last_kept = max((step for step in stored if step < hidden), default=-1)
+    return [entry for entry in entries if entry.step > last_kept]
 
 
-def _by_leaf(
-    group: str, names: list[str], values: np.ndarray, verdicts: np.ndarray
-) -> dict[str, Any]:
-    """Tags for one row, without the entries that were not recorded."""
-    recorded = ~np.isnan(values) | (verdicts == VERDICTS["nonfinite"])
-    triples = zip(names, values.tolist(), recorded.tolist(), strict=True)
+def _own_values(history: History, entry: Entry) -> dict[str, Any]:
+    """The tags of a step's norms and statistics, as `Report.to_scalars` spells them."""
+    verdicts, values = history.verdicts[entry.index], {}
+    nonfinite = verdicts == VERDICTS["nonfinite"]
+    leaves = _by_leaf("norm", history, history.norms[entry.index], nonfinite)
+    if entry.has_norms and (leaves or not np.isnan(history.global_norm[entry.index])):
+        values = {
+            "global_norm": float(history.global_norm[entry.index]),
+            "skipped": float(history.skipped[entry.index]),
+            **{f"num_{k}": np.count_nonzero(verdicts == code) for k, code in VERDICTS.items()},
+            **leaves,
+        }
+        if (totals := history._totals) and totals.step == entry.step:
+            values["total_skips"] = totals.counts[SKIPS]
+            values["skip_streak"] = totals.status.get("skip_streak", 0)
+    for statistic, found in entry.statistics.items():
+        values |= _by_leaf(statistic, history, found, nonfinite)
+    return values
+
+
+def _by_leaf(group: str, history: History, values: np.ndarray, nonfinite: Any) -> dict[str, Any]:
+    """Tags for one step, without the entries that were not recorded."""
+    recorded = (~np.isnan(values) | nonfinite).tolist()
+    triples = zip(scalar_names(history.paths).values(), values.tolist(), recorded, strict=True)
     return {f"{group}/{name}": value for name, value, is_recorded in triples if is_recorded}
 
 

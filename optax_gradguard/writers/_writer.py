@@ -1,102 +1,97 @@
-"""What both writers do before they write: check the arguments, and leave out what is not new."""
+"""What both writers do before they write: tell the sources apart, and leave out what is not new."""
 
 import abc
 import collections
-import dataclasses
-import math
-import numbers
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.core
-import jax.numpy as jnp
-import numpy as np
 
+from optax_gradguard._run.finding import find_states
 from optax_gradguard._run.history import History
-from optax_gradguard._run.report import Report
-from optax_gradguard._run.run import STATISTICS, one_step
-
-_REMEMBERED_STEPS = 10_000
-
-
-class Entry(NamedTuple):
-    """What is new about one step of a history."""
-
-    step: int
-    row: int
-    has_norms: bool
-    """Whether the norms are new. If not, the entry only adds to what the step has."""
-    statistics: Mapping[str, np.ndarray]
-    scalars: Mapping[str, float]
+from optax_gradguard._run.naming import Identity, Roster
+from optax_gradguard._run.progress import News, Progress, indices_with_norms
+from optax_gradguard._run.report import Report, as_history
+from optax_gradguard._run.sources import Reading, read_sources
+from optax_gradguard.writers._scalars import (
+    checked_scalars,
+    refuse_shards,
+    require_a_step,
+    with_scalars,
+)
 
 
-@dataclasses.dataclass(slots=True)
-class _Written:
-    """Hashes of what has been written for one step."""
+class Item(NamedTuple):
+    """One source's part of a write."""
 
-    measurement: int | None
-    extras: dict[tuple[str, str], int] = dataclasses.field(default_factory=dict)
+    identity: Identity
+    history: History
+    others: Mapping[str, Any]
+    """Values of its newest step that are no numbers, such as histograms."""
 
-    def keep_new(self, group: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the values that have not been written, and counts them as written."""
-        hashes = {(group, name): _hash(value) for name, value in values.items()}
-        new = {key[1]: values[key[1]] for key, h in hashes.items() if self.extras.get(key) != h}
-        self.extras |= hashes
-        return new
+
+class Batch(NamedTuple):
+    """What is new in an item."""
+
+    number: int
+    """The source's number in this writer."""
+    item: Item
+    news: News
 
 
 class Writer(abc.ABC):
     """The part that `JsonlWriter` and `TensorBoardWriter` share."""
 
     def __init__(self) -> None:
-        self._written: collections.OrderedDict[int, _Written] = collections.OrderedDict()
-        self._newest_step = -math.inf
+        self._roster = Roster()
+        self._progress: dict[int, Progress] = collections.defaultdict(Progress)
+        self._renamed: dict[tuple[Identity, tuple[str, ...]], Identity] = {}
         self._closed = False
+        # A stream writes from JAX's threads.
+        self._lock = threading.RLock()
+        self._streams = 0
 
-    def write(self, report_or_history: Report | History, /, **scalars: Any) -> None:
+    def write(self, report_or_history: Any, /, **scalars: Any) -> None:
         """Writes the steps that are new. On all processes but the first, it writes nothing.
 
         Args:
-            report_or_history: What `read_report` or `read_history` returned. A step that this
-                writer has already written is left out, unless its norms differ, as they do
-                after going back to a checkpoint.
-            **scalars: Other values, such as `loss=loss`. A number belongs to the newest step.
-                With a history, a vector of `n` numbers belongs to the newest `n` steps.
-                None is left out.
+            report_or_history: The optimizer's state, or any tree that holds states of ours. Each
+                is written under its place in the tree, with every member of a batch, the steps
+                in its ring, and its counts since `init`. A `Report` or a `History` works too.
+                A step that this writer has already written is left out, unless the run went back.
+            **scalars: Other values, such as `loss=loss`, for the main state. A number belongs to
+                the newest step, and a vector of `n` numbers to the newest `n` that the ring
+                holds. For a batch of states, put its axes in front. None is left out.
         """
-        if self._closed:
-            raise ValueError(f"This {type(self).__name__} is closed. Make a new one to go on.")
-        if not isinstance(report_or_history, Report | History):
-            raise TypeError(
-                "`write` takes a Report or a History, such as `gg.read_report(opt_state)`; "
-                f"got a {type(report_or_history).__name__}."
-            )
-        report = report_or_history if isinstance(report_or_history, Report) else None
-        history: Any = one_step(report) if report else report_or_history
+        self._wait_for_streams()
+        self._require_open()
         given = {name: value for name, value in scalars.items() if value is not None}
-        if given and not len(history):
-            raise ValueError(
-                f"The history has no step yet for `{next(iter(given))}` to belong to. "
-                "Before the first update, write `read_report(opt_state)`, which is step 0."
-            )
         numbers, others = self._split(given)
-        series = {name: _series(name, value, len(history)) for name, value in numbers.items()}
-        # Asked only now, as it starts the backend, which `jax.distributed.initialize` must precede.
-        if jax.process_index() != 0:
+        numbers = checked_scalars(numbers)
+        if isinstance(report_or_history, Report | History):
+            self._write_items([_item_of(report_or_history, numbers, others)])
             return
-        try:
-            self._write(history, self._entries(history, series), report, others)
-        except BaseException:
-            # Better to write a step twice on the next try than never.
-            self._written.clear()
-            raise
+        if not (states := find_states(report_or_history)):
+            raise TypeError(
+                "`write` takes an optimizer state that holds a tracker or a guard, or what "
+                f"`read_report` or `read_history` gave; got a {type(report_or_history).__name__} "
+                "with no such state."
+            )
+        readings, fetched = read_sources(states, numbers)
+        if not readings[0].batch:
+            refuse_shards(numbers)
+        self._write_readings(readings, {name: fetched[name] for name in numbers}, others)
 
     def close(self) -> None:
         """Finishes the log. Closing again does nothing."""
-        if not self._closed:
-            self._closed = True
-            self._close()
+        try:
+            self._wait_for_streams()
+        finally:
+            with self._lock:
+                if not self._closed:
+                    self._closed = True
+                    self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -108,78 +103,71 @@ class Writer(abc.ABC):
         """Takes out the values other than numbers that this kind of writer can write."""
         return values, {}
 
+    def _others_in(self, reading: Reading) -> dict[str, Any]:
+        """Such values that a state holds itself."""
+        return {}
+
     @abc.abstractmethod
-    def _write(
-        self,
-        history: History,
-        entries: Iterator[Entry],
-        report: Report | None,
-        others: Mapping[str, Any],
-    ) -> None: ...
+    def _write(self, batches: Sequence[Batch]) -> None: ...
 
     @abc.abstractmethod
     def _close(self) -> None: ...
 
-    def _entries(self, history: History, series: Mapping[str, list[float]]) -> Iterator[Entry]:
-        written, layout = self._written, hash(history.paths)
-        tables = {name: x for name in STATISTICS if (x := getattr(history, name)) is not None}
-        for row, step in enumerate(history.steps.tolist()):
-            statistics = {k: x[row] for k, x in tables.items() if not np.isnan(x[row]).all()}
-            is_new = False
-            if statistics and not _has_norms(history, row):
-                written.setdefault(step, _Written(None))
-            else:
-                measured = (history.norms[row], history.global_norm[row])
-                measurement = hash((layout, *map(_hash, measured)))
-                if is_new := step not in written or written[step].measurement != measurement:
-                    self._forget_from(step)
-                    written[step] = _Written(measurement)
-            age = len(history) - row
-            # In a History, NaN stands for a value that was not recorded.
-            scalars = {k: float(x[row]) for k, x in history.scalars.items() if x[row] == x[row]}
-            scalars |= {name: x[-age] for name, x in series.items() if age <= len(x)}
-            scalars = written[step].keep_new("scalars", scalars)
-            statistics = written[step].keep_new("statistics", statistics)
-            if is_new or scalars or statistics:
-                yield Entry(step, row, is_new, statistics, scalars)
-        while len(written) > max(_REMEMBERED_STEPS, len(history)):
-            written.popitem(last=False)
+    def _wait_for_streams(self) -> None:
+        if self._streams and not self._closed:
+            jax.effects_barrier()
 
-    def _forget_from(self, step: int) -> None:
-        """Where the run went back, whatever follows is new too, even if it looks the same."""
-        if step <= self._newest_step:
-            for later in [known for known in self._written if known >= step]:
-                del self._written[later]
-        self._newest_step = step
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"This {type(self).__name__} is closed. Make a new one to go on.")
+
+    def _write_readings(
+        self, readings: Sequence[Reading], numbers: Mapping[str, Any], others: Mapping[str, Any]
+    ) -> None:
+        items = []
+        for reading in readings:
+            history, own = reading.history, self._others_in(reading)
+            if reading.found is readings[0].found:
+                history = with_scalars(history, numbers, reading.batch, reading.member)
+                own |= others
+            identity = Identity(history.source, reading.member, history.signal, reading.is_main)
+            items.append(Item(identity, history, own))
+        self._write_items(items)
+
+    def _write_items(self, items: Sequence[Item]) -> None:
+        # Asked only now, as it starts the backend, which `jax.distributed.initialize` must precede.
+        if jax.process_index() != 0:
+            return
+        with self._lock:
+            self._require_open()
+            try:
+                self._write([self._batch(item) for item in items])
+            except BaseException:
+                # Better to write a step twice on the next try than never.
+                for progress in self._progress.values():
+                    progress.forget()
+                raise
+
+    def _batch(self, item: Item) -> Batch:
+        history, key = item.history, (item.identity, item.history.paths)
+        identity = self._renamed.get(key, item.identity)
+        number = self._roster.number(identity, history.paths)
+        progress = self._progress[number]
+        if progress.paths not in (None, history.paths) and key not in self._renamed:
+            indices = indices_with_norms(history)
+            if indices and history.steps[indices[-1]] <= (progress.newest or 0):
+                # Other leaves at a step that is taken: a second optimizer under the same name.
+                name = f"{identity.name or ''}#{len(self._renamed) + 2}"
+                self._renamed[key] = identity._replace(name=name, is_main=False)
+                return self._batch(item)
+        return Batch(number, item._replace(identity=identity), progress.take(history))
 
 
-def _has_norms(history: History, row: int) -> bool:
-    """False for the statistics of an optimizer state, which must not displace a step's norms."""
-    if history.bounds is not None or history.skipped[row]:
-        return True
-    return not (np.isnan(history.global_norm[row]) and np.isnan(history.norms[row]).all())
-
-
-def _hash(values: Any) -> int:
-    return hash(np.asarray(values, np.float64).tobytes())
-
-
-def _series(name: str, value: Any, steps: int) -> list[float]:
-    """Checks a keyword argument of `write`, and gives its values for the newest steps."""
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"`{name}` is traced. Call `write` outside `jit`, on the step's results.")
-    if isinstance(value, jax.Array) and value.size > 1 and not value.is_fully_replicated:
-        raise ValueError(f"`{name}` has a value for each device. Pass their mean.")
-    values = np.asarray(float(value) if isinstance(value, numbers.Real) else value)
-    if not any(jnp.issubdtype(values.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        found = getattr(value, "dtype", type(value).__name__)
-        raise TypeError(
-            f"`{name}` must be a real number; got {found}. Pass a dict as `**values`, and "
-            "histograms to a TensorBoardWriter."
-        )
-    if values.size != 1 and (values.ndim != 1 or values.size > steps):
-        raise ValueError(
-            f"`{name}` must be one number, or at most one for each of the {steps} step(s) being "
-            f"written; got shape {values.shape}. Pass its mean, or keep a longer `history`."
-        )
-    return values.astype(np.float64).ravel().tolist()
+def _item_of(
+    given: Report | History, numbers: Mapping[str, Any], others: Mapping[str, Any]
+) -> Item:
+    history = as_history(given) if isinstance(given, Report) else given
+    identity = Identity(history.source, (), history.signal, is_main=history.source is None)
+    refuse_shards(numbers)
+    require_a_step(history, others)
+    return Item(identity, with_scalars(history, jax.device_get(numbers)), others)

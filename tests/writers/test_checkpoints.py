@@ -51,8 +51,8 @@ def root(tmp_path_factory):
 @pytest.mark.parametrize(("part", "step"), [(".", 8), ("9", 3), ("9/train", 3)])
 def test_a_root_a_step_and_an_item_give_the_saved_ring(root, part, step):
     run = read_checkpoint(root / part)
-    assert_same_history(run.history, ring(step))
-    assert run.latest == gg.read_report(states()[step])
+    assert_same_history(run.sources[0].history, ring(step))
+    assert run.sources[0].latest == gg.read_report(states()[step])
 
 
 def test_show_tells_of_faults_from_before_the_ring(cli, root):

@@ -1,0 +1,148 @@
+"""What a rule looks at: one branch of one source, and what several rules work out from it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from optax_gradguard._diagnosis.finding import Finding
+from optax_gradguard._diagnosis.trends import Trend, quantiles, sample, stretches_of, trend_of
+from optax_gradguard._run.history import measured
+from optax_gradguard._run.run import Branch, Run
+from optax_gradguard._text.escaping import list_paths
+
+LEAST_STEPS = 16
+"""With fewer recorded steps, there is no usual level to compare anything with."""
+
+
+class Case:
+    """One branch of one source of a run.
+
+    Attributes:
+        indices: Where in the history the steps with norms are.
+        notes: What the rules saw and found to be no fault, in sentences.
+    """
+
+    def __init__(self, run: Run, source_number: int, branch_number: int) -> None:
+        self.source = run.sources[source_number]
+        self.branch = self.source.branches[branch_number]
+        self.history = self.branch.history
+        self.indices = np.flatnonzero(measured(self.history))
+        self.notes: list[str] = []
+        self.source_number, self.branch_number = source_number, branch_number
+
+    @property
+    def earlier(self) -> Branch | None:
+        """The branch that the run left before this one, or None."""
+        number = self.branch_number
+        return self.source.branches[number - 1] if number else None
+
+    @property
+    def noun(self) -> str:
+        """What the norms are of."""
+        return self.history.signal.replace("_", " ")
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.indices) >= LEAST_STEPS
+
+    @property
+    def has_updates(self) -> bool:
+        """Whether `stabilize` recorded the updates."""
+        return "update/ratio" in self.history.signals
+
+    @functools.cached_property
+    def is_guarded(self) -> bool:
+        """Whether something acts on faults, as far as the record shows."""
+        conduct = self.branch.totals.conduct if self.branch.totals else None
+        return bool(conduct.on_nonfinite != "flag" if conduct else self.history.skipped.any())
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether `stabilize` limits the updates."""
+        limits = self.history.signals.get("update/limit")
+        return limits is not None and not self.history._dry_run and bool(np.isfinite(limits).any())
+
+    @functools.cached_property
+    def stretches(self) -> list[np.ndarray]:
+        """The indices of the steps with norms, cut into stretches."""
+        return [self.indices[part] for part in stretches_of(len(self.indices))]
+
+    @functools.cached_property
+    def tail(self) -> np.ndarray:
+        """The indices of the last fifth of the steps, which says how the run ends."""
+        return self.indices[-max(len(self.indices) // 5, LEAST_STEPS // 2) :]
+
+    def levels(self, values: np.ndarray, shares: tuple[float, ...] = (0.5,)) -> np.ndarray:
+        """Quantiles by stretch and leaf, of the values that are finite and not zero."""
+        blocks = (values[sample(stretch)].astype(np.float64) for stretch in self.stretches)
+        found = [quantiles(np.where(np.isfinite(x) & (x != 0), x, np.nan), shares) for x in blocks]
+        return np.stack(found, axis=1)
+
+    @functools.cached_property
+    def norm_levels(self) -> np.ndarray:
+        """The median and the upper decile of each leaf's norm, by stretch."""
+        return self.levels(self.history.norms, (0.5, 0.9))
+
+    @functools.cached_property
+    def loss(self) -> Trend | None:
+        losses = self.history.losses
+        return None if losses is None else trend_of(self.history.steps, np.asarray(losses, float))
+
+    @functools.cached_property
+    def log_norm(self) -> Trend | None:
+        """The trend of the global norm's natural logarithm."""
+        with np.errstate(all="ignore"):
+            return trend_of(self.history.steps, np.log(self.history.global_norm.astype(np.float64)))
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether the loss fell by clearly more than its noise, and kept most of that gain."""
+        if (loss := self.loss) is None:
+            return False
+        start = max(loss.start, loss.levels[0])
+        gain = start - loss.end
+        return bool(gain > 2 * loss.noise and gain > 0.75 * (start - loss.levels.min()))
+
+    def step_at(self, index: Any) -> int:
+        return int(self.history.steps[index])
+
+    def names(self, columns: Sequence[int] | np.ndarray) -> str:
+        """Some leaves, for a sentence."""
+        if len(columns) == len(self.history.paths) > 3:
+            return f"all {len(columns):,} leaves"
+        return list_paths([self.history.paths[column] for column in columns], 3)
+
+    def finding(
+        self,
+        code: str,
+        title: str,
+        step: int | tuple[int, int],
+        columns: Sequence[int] | np.ndarray,
+        message: str,
+        advice: str,
+        *,
+        is_failing: bool,
+        evidence: str = "norms",
+    ) -> Finding:
+        """A finding of this case. `step` is a pair if it began somewhere between two steps."""
+        span = step if isinstance(step, tuple) else (step, step)
+        turn, name = self.branch.turn, ""
+        if turn is not None:
+            name = f"{'phase' if turn.is_restart else 'abandoned branch'} {self.branch_number}"
+        return Finding(
+            code=code,
+            step=span[0] if span[0] == span[1] else None,
+            paths=tuple(self.history.paths[column] for column in columns),
+            source=self.source.label,
+            message=message,
+            advice=advice,
+            _title=title,
+            _is_failing=bool(is_failing) and turn is None,
+            _span=span,
+            _evidence=evidence,
+            _source_number=self.source_number,
+            _branch=self.branch_number,
+            _branch_name=name,
+        )

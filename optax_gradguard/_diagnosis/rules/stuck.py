@@ -1,0 +1,105 @@
+"""The guard skips or holds back so much that training has stopped."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from optax_gradguard._core.state import Action
+from optax_gradguard._diagnosis.case import Case
+from optax_gradguard._diagnosis.finding import Finding
+from optax_gradguard._diagnosis.trends import median, sample
+from optax_gradguard._text.numbers import number
+
+EXPLAINS = ("lost_updates",)
+
+_LONG_STREAK = 10
+_MOST_SKIPPED = 0.5
+# A step that is cut to this share of its size makes no progress worth the name.
+_HELD_BACK = 1e-2
+
+
+def find(case: Case) -> Iterator[Finding]:
+    if not len(case.indices) or not case.history.paths:
+        return
+    found = [*_skipped_steps(case)] or [*_idle_leaves(case), *_held_back(case)]
+    if not found and (streak := case.branch.skip_streak()) > 1:
+        case.notes.append(f"The run may be stuck: its last {streak} steps were all skipped.")
+    yield from found
+
+
+def _advice(case: Case) -> str:
+    history = case.history
+    if history.exploding[case.tail].any() and not history.nonfinite[case.tail].any():
+        return "The bound is below the usual norms. Raise max_norm, or use action='clip'."
+    advice = "Find the cause with find_nan_origin, and resume from a checkpoint before it."
+    has_rollback = "rollback" in history.events
+    return (
+        advice
+        if has_rollback
+        else f"{advice} gg.stabilize(..., rollback=True) goes back by itself."
+    )
+
+
+def _skipped_steps(case: Case) -> Iterator[Finding]:
+    history, streak = case.history, case.branch.skip_streak()
+    skipped = history.skipped[case.tail].astype(bool)
+    if streak >= _LONG_STREAK:
+        step, message = (
+            case.step_at(case.indices[-1]) - streak + 1,
+            f"The last {streak:,} steps were all",
+        )
+    elif case.is_long and skipped.mean() > _MOST_SKIPPED:
+        shares = np.array([history.skipped[stretch].mean() for stretch in case.stretches])
+        calm = np.flatnonzero(shares[:-1] <= _MOST_SKIPPED / 2)
+        step = case.step_at(case.stretches[calm[-1] + 1 if calm.size else 0][0])
+        message = f"{skipped.mean():.0%} of the last {len(skipped):,} recorded steps were"
+    else:
+        return
+    blame = (history.exploding | history.nonfinite)[case.tail].sum(axis=0)
+    columns = np.argsort(-blame, kind="stable")[: np.count_nonzero(blame)]
+    message += f" skipped, because of {case.names(columns) or 'the loss'}."
+    yield case.finding(
+        "stuck", "Training has stopped", step, columns, message, _advice(case), is_failing=True
+    )
+
+
+def _idle_leaves(case: Case) -> Iterator[Finding]:
+    if case.history.actions is None or len(case.indices) < _LONG_STREAK:
+        return
+    idle = np.isin(
+        case.history.actions[case.indices[-_LONG_STREAK:]], [Action.ZERO, Action.SKIP_LEAF]
+    )
+    if not (columns := np.flatnonzero(idle.all(axis=0))).size:
+        return
+    moved = np.flatnonzero(case.history.actions[case.indices, columns[0]] <= Action.CLIP)
+    step = case.step_at(case.indices[moved[-1] + 1 if moved.size else 0])
+    message = f"The guard has zeroed or skipped {case.names(columns)} at every step since."
+    yield case.finding(
+        "stuck", "Leaves have stopped", step, columns, message, _advice(case), is_failing=True
+    )
+
+
+def _held_back(case: Case) -> Iterator[Finding]:
+    """A clip or a limit that leaves next to nothing of any step, while the loss stands still."""
+    history, tail = case.history, sample(case.tail)
+    if not case.is_long or case.has_learned or case.loss is None:
+        return
+    cuts = {}
+    with np.errstate(all="ignore"):
+        if history.bounds is not None and history.actions is not None:
+            clipped = history.actions[tail] == Action.CLIP
+            cuts["max_norm"] = np.where(clipped, history.bounds[tail] / history.norms[tail], 1)
+        if case.is_limited:
+            ratios, asked = (history.signals[f"update/{x}"][tail] for x in ("ratio", "asked"))
+            cuts["max_ratio"] = np.where((asked > 0) & (ratios < 1e-4), ratios / asked, 1)
+    for argument, cut in cuts.items():
+        if (share := float(median(median(cut)))) < _HELD_BACK:
+            yield case.finding(
+                "stuck",
+                "Training is held back",
+                case.step_at(case.indices[0]),
+                np.flatnonzero(median(cut) < _HELD_BACK),
+                f"{argument} leaves {number(share)} of a typical step, and the loss has not fallen.",
+                f"Raise {argument} about {1 / max(share, 1e-30):.0e}-fold, or use its default.",
+                is_failing=True,
+            )

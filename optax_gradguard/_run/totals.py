@@ -1,0 +1,58 @@
+"""What a state has counted since `init`, whether or not those steps were kept."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from optax_gradguard._core.manifest import Conduct
+
+Key = tuple[str, str | None]
+"""What is counted: a mark and the path of a leaf, or an event of a whole step and None."""
+
+SKIPS: Key = ("skipped", None)
+ROLLBACKS: Key = ("rollback", None)
+DATED_MARKS = ("nonfinite", "update/nonfinite")
+"""The marks whose first step a state keeps for each leaf."""
+
+
+def by_leaf(mark: str, paths: tuple[str, ...], values: np.ndarray) -> dict[Key, int]:
+    """The entries of a vector that are not zero, keyed as in `Totals`."""
+    rows = np.flatnonzero(values[: len(paths)])
+    return {(mark, paths[i]): n for i, n in zip(rows.tolist(), values[rows].tolist(), strict=True)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """A state's counts up to and including `step`. A count of zero is left out.
+
+    Attributes:
+        step: The step at which they were read.
+        paths: The leaves that they cover.
+        counts: How often each mark and event came up.
+        firsts: The first step of each of `DATED_MARKS`, by leaf.
+        status: What holds at that step: `"skip_streak"`, `"diverged_since"`, `"last_rollback"`.
+        conduct: What the guard does about a verdict, or None if that is unknown.
+    """
+
+    step: int = 0
+    paths: tuple[str, ...] = ()
+    counts: Counter[Key] = dataclasses.field(default_factory=Counter)
+    firsts: Mapping[Key, int] = dataclasses.field(default_factory=dict)
+    status: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    conduct: Conduct | None = None
+
+    def narrowed(self, paths: tuple[str, ...]) -> "Totals":
+        """The totals of some of the leaves, and those of whole steps."""
+        kept, conduct = {None, *paths}, self.conduct
+        if conduct is not None and conduct.exempt:
+            exempt = {self.paths[row] for row in conduct.exempt}
+            conduct = conduct._replace(exempt=tuple(i for i, p in enumerate(paths) if p in exempt))
+        return dataclasses.replace(
+            self,
+            paths=paths,
+            counts=Counter({key: n for key, n in self.counts.items() if key[1] in kept}),
+            firsts={key: step for key, step in self.firsts.items() if key[1] in kept},
+            conduct=conduct,
+        )
