@@ -10,7 +10,8 @@ OLDEST := jax==0.7.2 optax==0.2.6 equinox==0.13.0
 # JAX 0.7.2 allows 3.14 too, but the Flax that goes with it cannot be imported there.
 VERSIONS := oldest-3.11 oldest-3.13 newest-3.12 newest-3.15
 
-.PHONY: demo test lint docs bench bench-rescue bench-more test-loggers test-install versions
+.PHONY: demo test lint docs bench bench-rescue bench-more test-loggers test-libraries \
+	test-install versions
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python examples/demo.py
@@ -39,6 +40,9 @@ bench-more: $(VENV)/has-test
 
 test-loggers: $(VENV)/has-loggers
 	$(BIN)/python -m pytest -q tests/loggers
+
+test-libraries: $(VENV)/has-libraries
+	$(BIN)/python -m pytest -q tests/libraries
 
 # The wheel, the sdist and the last commit's git URL each run an example outside the checkout.
 test-install: $(VENV)/has-uv
