@@ -26,7 +26,9 @@ def on_one_cpu() -> bool:
 def varying_axes(x: Any) -> frozenset[Hashable]:
     """The mesh axes along which `x` differs between devices, inside `shard_map`."""
     aval: Any = jax.typeof(x)
-    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
+    if hasattr(aval, "manual_axis_type"):
+        return getattr(aval.manual_axis_type, "varying", frozenset())
+    return getattr(aval, "vma", frozenset())
 
 
 def with_auto_axes(function: Callable[..., Any], values: Sequence[jax.Array]) -> Any:
@@ -66,7 +68,7 @@ def after_all(
     if jax.default_backend() != "cpu":
         return function(lax.optimization_barrier(values))
     # The CPU backend drops barriers before it merges, but keeps a branch that it cannot foresee.
-    # No count is negative.
+    # A count is never negative, so the branch is always taken.
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function, values))
     return lax.cond(count >= 0, function, lambda _: zeros, values)
 

@@ -21,6 +21,7 @@ from optax_gradguard._jax.devices import (
     on_one_device,
     with_auto_axes,
 )
+from optax_gradguard._jax.fences import unfolded, unshared
 from optax_gradguard._measure.groups import group_leaves
 
 _CHUNK = 512
@@ -58,7 +59,7 @@ def combine_norms(norms: jax.Array, ord: float) -> jax.Array:
     # Dividing by the largest keeps the powers in range.
     unit = jnp.where(jnp.isfinite(peak) & (peak > 0), peak, 1)
     total = peak if math.isinf(ord) else unit * jnp.sum((norms / unit) ** ord) ** (1 / ord)
-    # The sum stands in for a constant NaN, on which `jax_debug_nans` would stop a healthy run.
+    # The sum is NaN if any norm is. A literal NaN here would trip `jax_debug_nans` at every step.
     return jnp.where(jnp.isnan(norms).any(), jnp.sum(norms), total)
 
 
@@ -138,22 +139,18 @@ def _square(x: jax.Array) -> jax.Array:
 
 
 def _sum_squares(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    if jax.default_backend() == "cpu":
-        # Without the barrier XLA shares the squares with Adam's second moment, and stores them
-        # all. On a GPU it shares nothing, and the barrier would cost a second read.
-        x = lax.optimization_barrier(x)
-    return jnp.sum(_square(_widen(x)), axes)
+    return jnp.sum(_square(_widen(unshared(x))), axes)
 
 
 def _growth(dtype: Any) -> float:
-    """In units of this, the squares of any norm that fits its type sum to a finite number."""
+    """A divisor for the elements that keeps their sum of squares finite whenever their norm is."""
     return 2.0 ** (66 if jnp.finfo(dtype).bits <= 32 else 514)
 
 
 def _shrunk_squares(x: jax.Array) -> jax.Array:
     x = _widen(x)
-    # The barrier keeps XLA from folding the scale into its own square, which is zero.
-    return _square(x * lax.optimization_barrier(jnp.asarray(1 / _growth(x.dtype), x.dtype)))
+    # XLA would otherwise square the scale first, which underflows to zero.
+    return _square(x * unfolded(jnp.asarray(1 / _growth(x.dtype), x.dtype)))
 
 
 def _sum_pair(first: jax.Array, second: jax.Array, axes: Sequence[int]) -> Sequence[jax.Array]:
@@ -186,8 +183,9 @@ def _both_sums(batch: _Batch) -> Sequence[jax.Array]:
             lambda x, axes: [*_sum_pair(_square(_widen(x)), _shrunk_squares(x), axes)]
         )
 
-    # One reduction of pairs is fastest on a GPU. But XLA would gather its shards, and a CPU,
-    # where a machine with a GPU may still run a step, would round it badly.
+    # One reduction of pairs is fastest on a GPU. It is not used across devices, where XLA would
+    # gather the shards, nor on a CPU, which rounds it badly. The choice waits for the compiler,
+    # as a machine with a GPU may still run a step on its CPU.
     return lax.platform_dependent(cpu=apart, default=paired) if on_one_device() else apart()
 
 

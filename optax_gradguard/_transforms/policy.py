@@ -1,17 +1,15 @@
 """From verdicts to actions, and from actions to scaled gradients."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optax_gradguard._core.manifest import Conduct
 from optax_gradguard._core.rows import Leaf, Rows
 from optax_gradguard._core.state import Action
-from optax_gradguard._jax.devices import on_one_cpu
+from optax_gradguard._jax.fences import hand_out
 from optax_gradguard._measure.bounds import Limit, check_limit, limit_at
 from optax_gradguard._measure.norms import combine_norms
 from optax_gradguard._transforms.masks import masked_rows
@@ -105,7 +103,7 @@ class Policy:
             globally_clipped = (scale < 1) & ~skip_step
         factors = jnp.where(actions == int(Action.SKIP_LEAF), _SKIPPED, factors)
         starts = tuple(leaf.first_row for leaf in found.rows.leaves if self.acts_on_leaves)
-        factors, traced_starts, skip_step = _fence(factors, starts, skip_step)
+        factors, traced_starts, skip_step = hand_out(factors, starts, skip_step)
         return Decision(actions, factors, traced_starts, skip_step, globally_clipped)
 
     def scale(self, rows: Rows, decision: Decision) -> Any:
@@ -137,22 +135,6 @@ def _shrink(norm: jax.Array, bound: jax.Array) -> jax.Array:
     """The factor that brings a norm down to its bound, with no 0/0."""
     above = norm > bound
     return jnp.where(above, jnp.maximum(bound, 0) / jnp.where(above & (norm > 0), norm, 1), 1)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _fence(
-    factors: jax.Array, starts: tuple[int, ...], skip_step: jax.Array
-) -> tuple[jax.Array, dict[int, jax.Array], jax.Array]:
-    """Returns its arguments, in a way that keeps XLA from copying their making into every leaf."""
-    if not on_one_cpu():
-        return lax.optimization_barrier((factors, {}, skip_step))
-    # The CPU backend fuses through a barrier, but never through a branch. With the starts hidden
-    # too, leaves of one shape share one kernel, which compiles several times as fast.
-    return lax.cond(
-        skip_step | jnp.any(factors != 1),
-        lambda: (factors, {start: np.uint32(start) for start in starts}, skip_step),
-        lambda: (jnp.ones_like(factors), dict.fromkeys(starts, np.uint32(0)), np.False_),
-    )
 
 
 @jax.jit

@@ -7,17 +7,16 @@ XLA can overwrite the old buffer in place.
 """
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from optax_gradguard._core.paths import Keys, flatten_with_keys
 from optax_gradguard._core.rows import Leaf, Rows
-from optax_gradguard._jax.jaxprs import run_equation
+from optax_gradguard._jax.jaxprs import evaluate, is_literal, run_equation, walk
 
 Gate = Callable[[Any], Any]
 
@@ -114,7 +113,7 @@ class _Traced:
                 self.update_count += old is None
             return changed
 
-        self.jaxpr: ClosedJaxpr = jax.make_jaxpr(flat_update)(*self.inputs)
+        self.jaxpr = jax.make_jaxpr(flat_update)(*self.inputs)
 
     def rebuild(self, outputs: Sequence[Any]) -> tuple[Any, Any]:
         """Puts the jaxpr's outputs back into `(updates, state)`."""
@@ -160,42 +159,23 @@ def _gate(skip: jax.Array | None, old: Any) -> Gate:
 
 
 def _evaluate(
-    closed: ClosedJaxpr, inputs: Sequence[Any], gates: Sequence[Gate], update_count: int
+    closed: Any, inputs: Sequence[Any], gates: Sequence[Gate], update_count: int
 ) -> list[Any]:
     """Runs a jaxpr with a gate on each output. State outputs are gated where they are defined."""
     jaxpr = closed.jaxpr
     state_vars = [
-        (var, i)
-        for i, var in enumerate(jaxpr.outvars)
-        if i >= update_count and not isinstance(var, Literal)
+        (var, i) for i, var in enumerate(jaxpr.outvars) if i >= update_count and not is_literal(var)
     ]
     uses = collections.Counter(var for var, _ in state_vars)
     early = {var: i for var, i in state_vars if uses[var] == 1}
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
-    gated: dict[int, Any] = {}
 
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, Literal) else values[var]
+    def apply(eqn: Any, operands: list[Any]) -> list[Any]:
+        results = zip(eqn.outvars, run_equation(eqn, operands), strict=True)
+        return [gates[early[var]](x) if var in early else x for var, x in results]
 
-    for eqn in jaxpr.eqns:
-        for var, value in zip(
-            eqn.outvars, run_equation(eqn, [*map(read, eqn.invars)]), strict=True
-        ):
-            if var in early:
-                value = gated[early[var]] = gates[early[var]](value)
-            values[var] = value
-    return [gated[i] if i in gated else gates[i](read(var)) for i, var in enumerate(jaxpr.outvars)]
+    gated = {early[var] for eqn in jaxpr.eqns for var in eqn.outvars if var in early}
+    return [x if i in gated else gates[i](x) for i, x in enumerate(evaluate(closed, inputs, apply))]
 
 
-def _has_while(jaxpr: Jaxpr) -> bool:
-    return any(
-        eqn.primitive.name == "while" or any(map(_has_while, _inner_jaxprs(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
-
-
-def _inner_jaxprs(params: dict[str, Any]) -> Iterator[Jaxpr]:
-    for value in params.values():
-        for item in value if isinstance(value, tuple) else (value,):
-            if isinstance(item, ClosedJaxpr | Jaxpr):
-                yield item.jaxpr if isinstance(item, ClosedJaxpr) else item
+def _has_while(jaxpr: Any) -> bool:
+    return any(eqn.primitive.name == "while" for inner in walk(jaxpr) for eqn in inner.eqns)

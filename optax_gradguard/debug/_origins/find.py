@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
+from optax_gradguard._jax.jaxprs import evaluate
 from optax_gradguard.debug._origins import hints
 from optax_gradguard.debug._origins.call import Call
 from optax_gradguard.debug._origins.elements import NAN, Index, first, mark
@@ -105,7 +105,7 @@ def _locate(call: Call, bad_loss: bool, affected: tuple[str, ...], caller: Frame
         jaxpr, sites = label_sites(unlabelled, keep_lines=False)
         dtype = jaxpr.out_avals[0].dtype
         try:
-            start = _worst_output(_replay_gradient(jaxpr_as_fun(jaxpr), call, dtype))
+            start = _worst_output(_replay_gradient(lambda *xs: evaluate(jaxpr, xs), call, dtype))
         except Exception:
             # A custom rule that closes over traced values cannot be run once their trace is over.
             # The compiled run has shown that the loss itself can be differentiated.

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from optax_gradguard._core.paths import has_norm
+from optax_gradguard._jax.primitives import CUSTOM_RULES
 from optax_gradguard.debug._origins.elements import ELEMENTWISE, Index, regions, shape_of
 from optax_gradguard.debug._origins.program import Op, Program
 from optax_gradguard.debug._origins.replay import Replay
 from optax_gradguard.debug._origins.search import Element
-from optax_gradguard.debug._origins.sites import CUSTOM_RULES, Path, site_of
+from optax_gradguard.debug._origins.sites import Path, site_of
 from optax_gradguard.debug._origins.source import Frame, library_functions, stack_of, user_frames
 
 Route = Sequence[tuple[Program, Op]]

@@ -8,15 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
-from optax_gradguard._jax.jaxprs import run_equation
-from optax_gradguard.debug._origins.sites import CUSTOM_RULES, Path
-
-_CALLS = CUSTOM_RULES | {
-    *("jit", "pjit", "call", "core_call", "closed_call", "eval_jaxpr"),
-    *("checkpoint", "remat", "remat2", "custom_vmap_call"),
-}
+from optax_gradguard._jax.jaxprs import Equation, evaluate, run_equation
+from optax_gradguard._jax.primitives import as_call, scan_sizes
+from optax_gradguard.debug._origins.sites import Path
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,7 +25,7 @@ class Op:
     """For each input, whether it descends from the cotangent that starts the backward pass."""
 
     @property
-    def eqn(self) -> JaxprEqn:
+    def eqn(self) -> Equation:
         return self.path[-1]
 
     @property
@@ -108,48 +103,18 @@ class Program:
         self.constants[slot] = value
         return slot
 
-    def _inline(self, closed: Any, inputs: Sequence[int], callers: Path) -> list[int]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        constants = map(self._constant, getattr(closed, "consts", ()))
-        slots = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-
-        def read(atom: Any) -> int:
-            return self._constant(atom.val) if isinstance(atom, Literal) else slots[atom]
-
-        for eqn in jaxpr.eqns:
-            operands, path = tuple(map(read, eqn.invars)), (*callers, eqn)
+    def _inline(self, jaxpr: Any, inputs: Sequence[int], callers: Path) -> list[int]:
+        def add(eqn: Equation, operands: list[int]) -> Sequence[int]:
+            path = (*callers, eqn)
             if call := as_call(eqn, operands):
-                results = self._inline(*call, path)
-            else:
-                results = tuple(self._new_slot() for _ in eqn.outvars)
-                flags = tuple(slot in self._cotangents for slot in operands)
-                self._cotangents.update(results if any(flags) else ())
-                self.ops.append(Op(path, operands, results, flags))
-            slots.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+                return self._inline(*call, path)
+            results = tuple(self._new_slot() for _ in eqn.outvars)
+            flags = tuple(slot in self._cotangents for slot in operands)
+            self._cotangents.update(results if any(flags) else ())
+            self.ops.append(Op(path, tuple(operands), results, flags))
+            return results
 
-
-def as_call(eqn: JaxprEqn, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
-    """The jaxpr and its operands, if all that an equation does is to run one."""
-    name, params = eqn.primitive.name, eqn.params
-    if name in _CALLS:
-        key = next(k for k in ("jaxpr", "call_jaxpr", "fun_jaxpr", "call") if k in params)
-        return params[key], operands
-    if name == "custom_linear_solve":
-        sizes = params["const_lengths"]
-        start = sizes.matvec + sizes.vecmat
-        constants = operands[start : start + sizes.solve]
-        return params["jaxprs"].solve, [*constants, *operands[sum(sizes) :]]
-    if name == "cond" and params.get("branches_platforms"):
-        # The branches for other platforms may not even compile here.
-        choices: dict[str, Any] = {
-            platform: functools.partial(int, branch)
-            for branch, platforms in enumerate(params["branches_platforms"])
-            for platform in platforms or ("default",)
-        }
-        with jax.ensure_compile_time_eval():
-            return params["branches"][int(lax.platform_dependent(**choices))], operands[1:]
-    return None
+        return evaluate(jaxpr, inputs, add, self._constant)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -183,14 +148,6 @@ def _loop_step(op: Op, jaxpr: Any, num_consts: int, num_carry: int) -> Program:
     return Program(jaxpr, op.path, flags)
 
 
-def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
-    """How many operands of a `scan` are constants, and how many its carry."""
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    consts, carry, _ = params["ft_in"].unpack()
-    return len(consts), len(carry)
-
-
 def keep_finished(running: Any, following: Sequence[Any], carry: Sequence[Any]) -> list[Any]:
     """Under `vmap` a `while_loop` runs until all lanes end. Those that have keep their carry."""
     if not jnp.ndim(running):
@@ -215,10 +172,10 @@ def _while_loop(op: Op) -> Loop:
     num_consts = start + params["body_nconsts"]
 
     def running(operands: Sequence[Any]) -> jax.Array:
-        return jaxpr_as_fun(cond)(*operands[:start], *operands[num_consts:])[0]
+        return evaluate(cond, [*operands[:start], *operands[num_consts:]])[0]
 
     def step(*operands: Any) -> list[Any]:
-        carry = jaxpr_as_fun(body)(*operands[start:])
+        carry = evaluate(body, operands[start:])
         return keep_finished(running(operands), carry, operands[num_consts:])
 
     jaxpr = jax.make_jaxpr(step)(*cond.in_avals[:start], *body.in_avals)

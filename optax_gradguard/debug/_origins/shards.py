@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from optax_gradguard.debug._origins.program import as_call, keep_finished, scan_sizes
+from optax_gradguard._jax.jaxprs import Equation, at_source, evaluate, walk
+from optax_gradguard._jax.primitives import as_call, scan_sizes
+from optax_gradguard.debug._origins.program import keep_finished
 
 _ONLY_PLACES = frozenset(
     {"device_put", "mesh_cast", "pbroadcast", "pcast", "pvary", "reshard", "sharding_constraint"}
@@ -33,22 +33,16 @@ def outside_mesh() -> contextlib.AbstractContextManager[Any]:
 
 def unshard(jaxpr: Any, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
     """A jaxpr that computes the same from the same lines, and the inputs as it takes them."""
-    if not _has_mesh(jaxpr):
+    if not any(map(_has_mesh, walk(jaxpr))):
         return jaxpr, list(inputs)
     inputs = [_placed_automatically(x) for x in inputs]
     return jax.make_jaxpr(functools.partial(_evaluate, jaxpr))(*inputs), inputs
 
 
-def _has_mesh(value: Any) -> bool:
-    if type(value) is tuple:
-        return any(map(_has_mesh, value))
-    jaxpr = getattr(value, "jaxpr", value)
-    if not hasattr(jaxpr, "eqns"):
-        return False
+def _has_mesh(jaxpr: Any) -> bool:
     atoms = [*jaxpr.invars, *jaxpr.constvars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
     return any(_on_mesh(atom.aval) for atom in atoms) or any(
-        eqn.primitive.name == "shard_map" or _has_mesh(tuple(eqn.params.values()))
-        for eqn in jaxpr.eqns
+        eqn.primitive.name == "shard_map" for eqn in jaxpr.eqns
     )
 
 
@@ -69,24 +63,19 @@ def _placed_automatically(array: Any) -> Any:
     return jax.device_put(array, NamedSharding(mesh, sharding.spec))
 
 
-def _evaluate(closed: Any, *inputs: Any) -> list[Any]:
-    jaxpr = getattr(closed, "jaxpr", closed)
-    with jax.ensure_compile_time_eval():
-        constants = [_placed_automatically(x) for x in getattr(closed, "consts", ())]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+def _evaluate(jaxpr: Any, *inputs: Any) -> list[Any]:
+    def apply(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        with at_source(eqn, nested=False):
+            return _apply(eqn, operands)
 
-    def read(atom: Any) -> Any:
-        return _placed_automatically(atom.val) if isinstance(atom, Literal) else values[atom]
+    def constant(value: Any) -> Any:
+        with jax.ensure_compile_time_eval():
+            return _placed_automatically(value)
 
-    for eqn in jaxpr.eqns:
-        source = eqn.source_info
-        with source_info_util.user_context(source.traceback, name_stack=source.name_stack):
-            results = _apply(eqn, [read(atom) for atom in eqn.invars])
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    return evaluate(jaxpr, inputs, apply, constant)
 
 
-def _apply(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+def _apply(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
     name, params = eqn.primitive.name, eqn.params
     if name in _ONLY_PLACES:
         return operands

@@ -8,13 +8,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
+from optax_gradguard._jax.jaxprs import Equation, map_jaxprs, with_scope
+from optax_gradguard._jax.primitives import CUSTOM_RULES
 
-Path = tuple[JaxprEqn, ...]
+Path = tuple[Equation, ...]
 """An equation, after those that enclose it."""
 
-CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
 _PRINTS = frozenset({"debug_callback", "debug_print"})
 _SITE = re.compile(r"gradguard_site_(\d+)")
 
@@ -28,32 +27,25 @@ def label_sites(jaxpr: Any, *, keep_lines: bool) -> tuple[Any, list[Path]]:
     sites: list[Path] = []
 
     def label(value: Any, callers: Path) -> Any:
-        if type(value) is tuple:
-            return tuple(label(item, callers) for item in value)
-        inner = getattr(value, "jaxpr", value)
-        if not hasattr(inner, "eqns"):
-            return value
-        if inner is not value:
-            return value.replace(jaxpr=label(inner, callers))
-        # A replay runs some equations many times, and should not repeat the user's prints.
-        eqns = [eqn for eqn in inner.eqns if eqn.primitive.name not in _PRINTS]
-        return inner.replace(eqns=[label_equation((*callers, eqn)) for eqn in eqns])
+        def label_all(inner: Any) -> Any:
+            # A replay runs some equations many times, and should not repeat the user's prints.
+            eqns = [eqn for eqn in inner.eqns if eqn.primitive.name not in _PRINTS]
+            return inner.replace(eqns=[label_equation((*callers, eqn)) for eqn in eqns])
 
-    def label_equation(path: Path) -> JaxprEqn:
-        eqn = path[-1]
-        scope = source_info_util.new_name_stack(f"gradguard_site_{len(sites)}")
+        return map_jaxprs(label_all, value)
+
+    def label_equation(path: Path) -> Equation:
+        eqn = with_scope(path[-1], f"gradguard_site_{len(sites)}", keep_line=keep_lines)
         sites.append(path)
-        params = eqn.params
         # The gradient runs a custom rule in place of the body, so the whole call is one site.
-        if eqn.primitive.name not in CUSTOM_RULES:
-            params = {name: label(value, path) for name, value in params.items()}
-        source = eqn.source_info if keep_lines else source_info_util.new_source_info()
-        return eqn.replace(params=params, source_info=source.replace(name_stack=scope))
+        if eqn.primitive.name in CUSTOM_RULES:
+            return eqn
+        return eqn.replace(params={name: label(value, path) for name, value in eqn.params.items()})
 
     return label(jaxpr, ()), sites
 
 
-def site_of(path: Sequence[JaxprEqn]) -> int | None:
+def site_of(path: Sequence[Equation]) -> int | None:
     """The innermost site on a path."""
     for eqn in reversed(path):
         if found := _SITE.findall(str(eqn.source_info.name_stack)):

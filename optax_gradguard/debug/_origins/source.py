@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import JaxprEqn
+from optax_gradguard._jax.jaxprs import Equation
 
 _FRAMEWORKS = ("jax", "jaxlib", "flax", "equinox", "optax", "haiku", "jaxtyping", "chex")
 _OUR_DIRECTORY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -24,12 +24,12 @@ class Frame(NamedTuple):
     function: str
 
 
-def stack_of(path: Sequence[JaxprEqn]) -> list[Frame]:
+def stack_of(path: Sequence[Equation]) -> list[Frame]:
     """The Python stack, outermost first, of the last of some nested equations."""
     return [frame for eqn in path for frame in reversed(list(_frames_within_trace(eqn)))]
 
 
-def _frames_within_trace(eqn: JaxprEqn) -> Iterator[Frame]:
+def _frames_within_trace(eqn: Equation) -> Iterator[Frame]:
     # JAX caches traces, so the frames beyond the start of this one may be another caller's.
     traceback = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
@@ -47,7 +47,7 @@ def user_frames(stack: Sequence[Frame]) -> tuple[Frame, ...]:
     return tuple(frame for frame in frames if _installed_package(frame.file) in own)
 
 
-def library_functions(path: Sequence[JaxprEqn]) -> frozenset[str]:
+def library_functions(path: Sequence[Equation]) -> frozenset[str]:
     """The names of the framework functions, such as `softmax`, that an equation is part of."""
     names = [frame.function for frame in stack_of(path) if _is_framework(frame.file)]
     for outer, inner in itertools.pairwise(path):
