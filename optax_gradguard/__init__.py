@@ -27,6 +27,8 @@ from optax_gradguard._run.reading import (
 from optax_gradguard._run.report import Report, StuckError
 from optax_gradguard._run.stats import GradStats, read_stats
 from optax_gradguard._transforms.guard import guard_anomalous_norms
+from optax_gradguard._transforms.stabilize.resuming import resume_gently
+from optax_gradguard._transforms.stabilize.transform import stabilize
 from optax_gradguard._transforms.stats import track_grad_stats
 from optax_gradguard._transforms.track import track_grad_norms
 from optax_gradguard.debug import NanOrigin, find_nan_origin, observe_nonfinite, profile_call
@@ -70,7 +72,9 @@ __all__ = [
     "read_report",
     "read_reports",
     "read_stats",
+    "resume_gently",
     "select_by_path",
+    "stabilize",
     "track_grad_norms",
     "track_grad_stats",
     "writers",

@@ -1,0 +1,114 @@
+"""The limit on each row's update, as a share of the size of its weights."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_gradguard._core.checks import check_number, concrete_number
+from optax_gradguard._core.patterns import alternatives
+from optax_gradguard._core.rows import Rows
+from optax_gradguard._core.stabilize_state import LimitMemory
+from optax_gradguard._measure.bounds import Limit, Side, limit_at
+
+MaxRatio = Limit | Mapping[Any, Limit]
+
+# Smaller weights count as this large, or a leaf that starts at zero could never leave it.
+_LEAST_RMS = 0.1
+
+# A row whose gradient keeps asking for larger weights has far to go, and its limit is raised.
+_PULL_RATE = 0.1
+_PULL_FROM = 0.3
+_PULL_TO = 0.7
+_MOST_RAISED = 30.0
+
+_RECENT_RATE = 0.1
+_TIGHTENING = 0.2
+_LOOSEST_TIGHTENED = 0.01
+_LEAST_SHARE_OF_LOOSEST = 0.01
+_CALM_STEPS = 500
+_EASING = 2 ** (1 / 200)
+
+
+class RatioBound(Side):
+    """`max_ratio`, checked. It is matched to the rows as the guard's bounds are."""
+
+    def __post_init__(self) -> None:
+        entries = {self.name: self.bound}
+        if isinstance(self.bound, Mapping):
+            for pattern in self.bound:
+                alternatives(pattern, f"each key of {self.name}")
+            entries = {f"{self.name}[{key!r}]": value for key, value in self.bound.items()}
+        for name, value in entries.items():
+            if value is None or callable(value):
+                continue
+            expected = "None, a number, a schedule, or a dict from pattern to one of those"
+            check_number(value, name, least=-math.inf, expected=expected)
+            if (number := concrete_number(value)) is not None and number <= 0:
+                raise ValueError(
+                    f"`{name}` must be positive, or None for no limit; got {number:g}. "
+                    "To freeze a leaf, use optax.selective_transform."
+                )
+
+    @property
+    def name(self) -> str:
+        return "max_ratio"
+
+    def at(self, rows: Rows, count: jax.Array) -> jax.Array:
+        """Each row's `max_ratio` after `count` updates, or Inf for none."""
+        ratios = jnp.full(rows.width, jnp.inf, jnp.float32)
+        for marks, bound in self.assign(rows):
+            ratios = jnp.where(marks, jnp.maximum(limit_at(bound, count, jnp.float32), 0), ratios)
+        return ratios
+
+
+def fresh_limit(width: int) -> LimitMemory:
+    """Nothing learned, and nothing tightened."""
+    return LimitMemory(*(jnp.zeros(width, jnp.float32) for _ in range(3)), jnp.zeros((), jnp.int32))
+
+
+def least_sizes(elements: jax.Array | np.ndarray) -> jax.Array:
+    """The norm that the limit takes for rows of so many elements, if theirs is smaller."""
+    return _LEAST_RMS * jnp.sqrt(jnp.maximum(elements, 1))
+
+
+def follow_pull(memory: LimitMemory, outward: jax.Array, counts: jax.Array) -> LimitMemory:
+    """Takes in the cosine between each row's weights and its negated gradient, where it counts."""
+    pull = memory.pull + _PULL_RATE * (outward.astype(jnp.float32) - memory.pull)
+    return memory._replace(pull=jnp.where(counts, pull, memory.pull))
+
+
+def in_force(memory: LimitMemory, max_ratios: jax.Array) -> jax.Array:
+    """Each row's limit: raised if the row has far to go, and lowered after a rollback."""
+    far = jnp.clip((memory.pull - _PULL_FROM) / (_PULL_TO - _PULL_FROM), 0, 1)
+    raised = max_ratios * _MOST_RAISED**far
+    return jnp.where(memory.tightened > 0, jnp.minimum(raised, memory.tightened), raised)
+
+
+def follow_steps(memory: LimitMemory, ratios: jax.Array, calm: jax.Array) -> LimitMemory:
+    """Takes in the size of each row's step, and eases a tightened limit after a long calm."""
+    ratios = ratios.astype(jnp.float32)
+    recent = memory.recent + _RECENT_RATE * (ratios - memory.recent)
+    recent = jnp.where(memory.recent > 0, recent, ratios)
+    eased = jnp.where(memory.tightened < 1, memory.tightened * _EASING, 0)
+    return memory._replace(
+        recent=jnp.where((ratios > 0) & jnp.isfinite(ratios), recent, memory.recent),
+        tightened=jnp.where(calm & (memory.calm_needed == 0), eased, memory.tightened),
+        calm_needed=jnp.maximum(memory.calm_needed - calm.astype(jnp.int32), 0),
+    )
+
+
+def tighten(memory: LimitMemory, rollbacks: jax.Array) -> LimitMemory:
+    """Sets the limit below the steps that led to a rollback, for longer after each one."""
+    below = jnp.minimum(_TIGHTENING * memory.recent, _LOOSEST_TIGHTENED)
+    # A row that happened to stand still must not be frozen for it.
+    below = jnp.maximum(below, _LEAST_SHARE_OF_LOOSEST * jnp.max(below, -1, keepdims=True))
+    return LimitMemory(
+        pull=jnp.zeros_like(memory.pull),
+        recent=jnp.zeros_like(memory.recent),
+        tightened=jnp.where(below > 0, below, memory.tightened),
+        calm_needed=_CALM_STEPS * jnp.minimum(rollbacks, 1000),
+    )

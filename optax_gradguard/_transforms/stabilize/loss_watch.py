@@ -1,0 +1,123 @@
+"""The watch on the loss: a lasting rise over the run's own best, measured against its own noise.
+
+The level of the loss is the median of a short window, so no spike or easy batch can move it.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_gradguard._core.stabilize_state import LossMemory
+
+WINDOW = 16
+WORST = 1e30
+"""Stands for a loss that is not finite. Differences of it are still finite."""
+
+_FIRST_FEW = 4
+_DEVIATIONS = 3.0
+_SHARE_OF_PROGRESS = 0.1
+_ROUNDING = 1e-5
+_NOISE_RATE = 0.05
+_SLACK_DECAY = 0.999
+
+
+class Reading(NamedTuple):
+    """What the watch makes of the run, besides whether it has diverged."""
+
+    healthy: jax.Array
+    """The loss is near its best, so the params of one window ago are worth keeping."""
+    doubtful: jax.Array
+    """The loss is above where it began. That may be chance, as the start is known only roughly."""
+
+
+def check_loss(value: Any) -> jax.Array:
+    """Returns `value=` as a float32 scalar."""
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+    is_real = value.dtype.kind in "iufV" if is_array else isinstance(value, int | float)
+    if not is_real or isinstance(value, bool):
+        kind = f"an array of {value.dtype}" if is_array else f"a {type(value).__name__}"
+        raise TypeError(
+            f"`value` must be the loss, a real scalar; got {kind}. With has_aux=True, pass the "
+            "first part of what the loss function returns."
+        )
+    if np.shape(value):
+        raise ValueError(
+            f"`value` must be the loss as a scalar; got the shape {np.shape(value)}. "
+            "Pass its mean, `value=loss.mean()`."
+        )
+    return jax.lax.stop_gradient(jnp.asarray(value).astype(jnp.float32))
+
+
+def comparable(loss: jax.Array) -> jax.Array:
+    """The loss, with a NaN or an Inf of either sign as the worst there can be."""
+    return jnp.where(jnp.isfinite(loss), jnp.clip(loss, -WORST, WORST), WORST)
+
+
+def fresh_watch() -> LossMemory:
+    """A watch that has seen no loss."""
+    return LossMemory(
+        jnp.zeros((), jnp.int32),
+        jnp.zeros(WINDOW, jnp.float32),
+        *(jnp.zeros((), jnp.float32) for _ in range(4)),
+        jnp.zeros((), bool),
+    )
+
+
+def _margin(memory: LossMemory) -> jax.Array:
+    """How far above its best the loss may be."""
+    progress = jnp.where(memory.start < WORST / WINDOW, memory.start - memory.best, 0)
+    margin = jnp.maximum(_DEVIATIONS * memory.noise, _SHARE_OF_PROGRESS * progress)
+    return jnp.maximum(margin, jnp.maximum(memory.slack, _ROUNDING * jnp.abs(memory.best)))
+
+
+def _learn_noise(memory: LossMemory, window: jax.Array) -> jax.Array:
+    # Differences of neighbours leave out the trend. The two largest may be one spike's.
+    changes = jnp.sort(jnp.abs(jnp.diff(window)))
+    spread = jnp.mean(changes[:-2]) * 1.1
+    first = jnp.where(changes[WINDOW // 2] > 0, changes[WINDOW // 2], spread)
+    # It grows slowly, so that a run cannot diverge faster than it is noticed.
+    change = jnp.clip(spread / jnp.where(memory.noise > 0, memory.noise, 1), 0.1, 2)
+    return jnp.where(memory.noise > 0, memory.noise * change**_NOISE_RATE, first)
+
+
+@jax.jit
+def watch(memory: LossMemory, loss: jax.Array) -> tuple[LossMemory, Reading]:
+    """Takes in one loss."""
+    loss = comparable(loss)
+    seen = jnp.minimum(memory.seen + 1, WINDOW)
+    full = seen == WINDOW
+    window = jnp.concatenate([memory.window[1:], loss[None]])
+    # The lower of the middle two: more than half of the window must be high.
+    level = jnp.sort(window)[WINDOW // 2 - 1]
+    mean = memory.start + (loss - memory.start) / seen.astype(jnp.float32)
+    start = jnp.where(seen <= _FIRST_FEW, mean, memory.start)
+    noise = jnp.where(full & ~memory.diverged, _learn_noise(memory, window), memory.noise)
+    best = jnp.where(memory.seen == WINDOW, jnp.minimum(memory.best, level), level)
+    # A run that fails at once is high throughout its first window, and only its start shows that.
+    best = jnp.where(full, jnp.minimum(best, start + noise), 0)
+    new = LossMemory(seen, window, start, best, noise, memory.slack * _SLACK_DECAY, memory.diverged)
+
+    rise, margin = level - best, _margin(new)
+    # It ends lower than it begins, so that one divergence is not reported as many.
+    diverged = full & (rise > jnp.where(memory.diverged, margin / 2, margin))
+    doubtful = full & (new.slack == 0) & (level - start > jnp.maximum(noise, margin / _DEVIATIONS))
+    healthy = full & (rise <= margin / 2) & ((new.slack > 0) | (level <= start + noise / 2))
+    return new._replace(diverged=diverged), Reading(healthy, doubtful)
+
+
+def after_rollback(memory: LossMemory) -> LossMemory:
+    """Forgets the losses of the steps that were undone."""
+    level = jnp.minimum(memory.best, memory.start)
+    return memory._replace(
+        window=jnp.broadcast_to(level[..., None], memory.window.shape),
+        diverged=jnp.zeros_like(memory.diverged),
+    )
+
+
+def after_new_data(memory: LossMemory) -> LossMemory:
+    """Begins again, and asks for a larger rise next time."""
+    margin = _margin(memory)
+    slack = jnp.where(margin < _ROUNDING * WORST / WINDOW, 2 * margin, 0)
+    return jax.tree.map(jnp.zeros_like, memory)._replace(slack=slack)

@@ -1,0 +1,172 @@
+"""Snapshots of the params, and the choice of whether to go back to one.
+
+Every `WINDOW` steps the params are copied into the spare snapshot. If the run is still healthy
+when the next copy is due, that one becomes the trusted snapshot.
+
+A rise of the loss may be the data's doing, so an alarm starts a probe. The params are parked in
+the spare, and the run takes turns: two steps at the trusted snapshot, then two at the parked
+params. Both thus meet the same data. Only if the snapshot does better is it a rollback.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_gradguard._core.paths import flatten_with_keys, has_norm
+from optax_gradguard._core.stabilize_state import LossMemory, RollbackMemory
+from optax_gradguard._transforms.stabilize.loss_watch import WINDOW, WORST
+
+SKIPS_IN_A_ROW = 8
+
+# Two steps at each place, since `params + (snapshot - params)` is rounded the first time.
+_ROUND = 4
+_LEAST_ROUNDS = 2
+_MOST_ROUNDS = 6
+_MOST_EVIDENCE_OF_A_ROUND = 2.5
+_SIGNIFICANT = 2.8
+_WORTH_ANOTHER_ROUND = 0.6
+_SHARE_OF_RISE = 0.2
+_SETTLING = -1
+
+
+class Course(NamedTuple):
+    """What the rollback does at one step."""
+
+    steers: jax.Array
+    """Whether the update leads to a snapshot, in place of the one that `inner` gave."""
+    slot: jax.Array
+    """The index of that snapshot."""
+    rolled_back_to: jax.Array
+    """One more than the snapshot's step, if the probe has just ended in its favour; else 0."""
+    acquitted: jax.Array
+    """Whether the probe has just ended in favour of the params."""
+    arrives: jax.Array
+    """Whether this is the last step of the way back."""
+
+
+def fresh_rollback(params: Any) -> RollbackMemory:
+    """Empty snapshots. The first update fills one."""
+
+    def empty() -> Any:
+        return jax.tree.map(lambda x: jnp.zeros_like(x) if has_norm(x) else None, params)
+
+    return RollbackMemory(
+        snapshots=(empty(), empty()),
+        taken_at=jnp.zeros(2, jnp.int32),
+        trusted=jnp.zeros((), jnp.int32),
+        probe_step=jnp.zeros((), jnp.int32),
+        scores=jnp.zeros(2, jnp.float32),
+        evidence=jnp.zeros((), jnp.float32),
+    )
+
+
+def steer(
+    memory: RollbackMemory,
+    params: Any,
+    step: jax.Array,
+    score: jax.Array,
+    loss: LossMemory,
+    alarm: jax.Array,
+    healthy: jax.Array,
+) -> tuple[RollbackMemory, Course]:
+    """Takes one step of keeping snapshots, or of a probe.
+
+    Args:
+        memory: What the step before left.
+        params: The params before this step's update.
+        step: This step, counted from 1.
+        score: The loss at `params`: `WORST` if the step was skipped, and 0 if none was given.
+        loss: What the watch on the loss knows.
+        alarm: Whether there is reason for a probe.
+        healthy: Whether the last `WINDOW` steps went well.
+    """
+    decided, course, copies = _decide(
+        memory._replace(snapshots=()), step, score, loss, alarm, healthy
+    )
+    first, second = memory.snapshots
+    first, done_first = _copy_if(copies[0], params, first)
+    second, done_second = _copy_if(copies[1], params, second)
+    # The update must wait for the copies. If it did not, XLA would keep a copy of the params for
+    # them at every step. Neither flag is ever set.
+    course = course._replace(steers=course.steers | done_first | done_second)
+    return decided._replace(snapshots=(first, second)), course
+
+
+@jax.jit
+def _decide(
+    memory: RollbackMemory,
+    step: jax.Array,
+    score: jax.Array,
+    loss: LossMemory,
+    alarm: jax.Array,
+    healthy: jax.Array,
+) -> tuple[RollbackMemory, Course, jax.Array]:
+    """Also returns which snapshots the params are copied into."""
+    probing, arrives = memory.probe_step > 0, memory.probe_step == _SETTLING
+    scores, evidence, convicted, acquitted = _probe(memory, score, loss)
+    trusted_at, spare_at = jnp.where(memory.trusted == 0, memory.taken_at, memory.taken_at[::-1])
+
+    free = memory.probe_step == 0
+    is_first = trusted_at == 0
+    begins = free & alarm & ~is_first
+    due = free & ~begins & ~is_first & (step - jnp.maximum(trusted_at, spare_at) >= WINDOW)
+    # After a change of data, the old snapshot is of no more use than the parked params.
+    promoted = (due & healthy & (spare_at > 0)) | (acquitted & (scores[1] < WORST))
+    trusted = jnp.where(promoted, 1 - memory.trusted, memory.trusted)
+    is_trusted = jnp.arange(2, dtype=jnp.int32) == trusted
+    copies = jnp.where(is_trusted, is_first, begins | due)
+    taken_at = jnp.where(copies, step, memory.taken_at)
+    taken_at = jnp.where((convicted | acquitted) & ~is_trusted, 0, taken_at)
+
+    goes_on = begins | (probing & ~convicted & ~acquitted)
+    probe_step = jnp.where(goes_on, memory.probe_step + 1, jnp.where(convicted, _SETTLING, 0))
+    to_parked = goes_on & (memory.probe_step % _ROUND >= _ROUND // 2)
+    course = Course(
+        steers=goes_on | convicted | arrives,
+        slot=jnp.where(to_parked, 1 - trusted, trusted),
+        rolled_back_to=jnp.where(convicted, trusted_at, 0),
+        acquitted=acquitted,
+        arrives=arrives,
+    )
+    evidence = jnp.where(goes_on, evidence, 0)
+    new = RollbackMemory(memory.snapshots, taken_at, trusted, probe_step, scores, evidence)
+    return new, course, copies
+
+
+def _probe(memory: RollbackMemory, score: jax.Array, loss: LossMemory) -> tuple[jax.Array, ...]:
+    """The scores and the evidence after this step, and whether either side has won."""
+    probing, place = memory.probe_step > 0, (memory.probe_step - 1) % _ROUND
+    is_here = probing & (jnp.arange(2, dtype=jnp.int32) == place // 2)
+    lowest = jnp.where(place % 2 == 0, score, jnp.minimum(memory.scores, score))
+    scores = jnp.where(is_here, lowest, memory.scores)
+
+    # To count in full, the snapshot must beat the noise, and undo much of the rise.
+    unit = jnp.maximum(loss.noise, _SHARE_OF_RISE * (scores[1] - loss.best))
+    gain = (scores[1] - scores[0]) / jnp.where(unit > 0, unit, 1)
+    gain = jnp.clip(gain, -_MOST_EVIDENCE_OF_A_ROUND, _MOST_EVIDENCE_OF_A_ROUND)
+    round_ends = probing & (place == _ROUND - 1)
+    evidence = memory.evidence + jnp.where(round_ends, gain, 0)
+
+    rounds = (jnp.maximum(memory.probe_step, 0) // _ROUND).astype(jnp.float32)
+    judged = round_ends & (rounds >= _LEAST_ROUNDS)
+    convicted = judged & (evidence >= _SIGNIFICANT * jnp.sqrt(rounds))
+    given_up = (evidence < _WORTH_ANOTHER_ROUND * rounds) | (rounds >= _MOST_ROUNDS)
+    return scores, evidence, convicted, judged & ~convicted & given_up
+
+
+def _copy_if(condition: jax.Array, params: Any, snapshot: Any) -> tuple[Any, jax.Array]:
+    """Overwrites a snapshot, at no cost on the steps when it is left alone."""
+    weights = dict(flatten_with_keys(params))
+    stored = flatten_with_keys(snapshot)
+    if missing := ["".join(keys) for keys, _ in stored if keys not in weights]:
+        raise ValueError(f"`params` lacks {missing[0]}, which `init` saw. Pass the same tree.")
+    new = [lax.stop_gradient(jnp.asarray(weights[keys]).astype(old.dtype)) for keys, old in stored]
+    # A loop that runs once or never writes in place. A `cond` or a `where` copies at every step.
+    pending, values = lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (~carry[0], new),
+        (condition, [old for _, old in stored]),
+    )
+    return jax.tree.unflatten(jax.tree.structure(snapshot), values), pending
