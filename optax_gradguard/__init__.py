@@ -27,6 +27,7 @@ from optax_gradguard._run.reading import (
 from optax_gradguard._run.report import Report, StuckError
 from optax_gradguard._run.stats import GradStats, read_stats
 from optax_gradguard._transforms.guard import guard_anomalous_norms
+from optax_gradguard._transforms.model_state import guard_model_state
 from optax_gradguard._transforms.stabilize.resuming import resume_gently
 from optax_gradguard._transforms.stabilize.transform import stabilize
 from optax_gradguard._transforms.stats import track_grad_stats
@@ -61,6 +62,7 @@ __all__ = [
     "flag_anomalous_norms",
     "grad_norms",
     "guard_anomalous_norms",
+    "guard_model_state",
     "load_history",
     "metrics",
     "observe_nonfinite",

@@ -7,6 +7,7 @@ PUBLIC = {
         Diagnosis Finding GradDiagnostics GradStats GuardState History NanOrigin Report StatsState
         StuckError TrackState adaptive compute_grad_report debug diagnose
         find_nan_origin find_state flag_anomalous_norms grad_norms guard_anomalous_norms
+        guard_model_state
         load_history metrics observe_nonfinite plots profile_call read_flagged read_history
         read_norms read_report read_reports read_stats resume_gently select_by_path stabilize
         track_grad_norms track_grad_stats writers
