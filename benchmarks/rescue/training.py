@@ -1,6 +1,5 @@
-"""Training one model under one protection, through every scenario."""
+"""Training one model under one method."""
 
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,30 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import optax_gradguard as gg
-from benchmarks.rescue.peers import leaf_norms, scale_leaves
-from benchmarks.rescue.scenarios import SCENARIOS, Plan, make_plan
+from benchmarks.rescue.peers import Method, leaf_norms, scale_leaves
+from benchmarks.rescue.scenarios import Plan, make_plan
 from benchmarks.rescue.workloads import STEPS, Workload
 
 
 class Outcome(NamedTuple):
     """One run."""
 
-    scenario: str
-    seed: int
+    first_loss: float
     loss: float
-    """Held-out loss at the end; Inf for a run that died."""
+    """The held-out loss at the end, or Inf if it is not finite."""
     faults: int
     caught: int
-    """Faulty steps at which every leaf that was hit was scaled down or kept from AdamW."""
-    named: int
-    """Faulty steps at which the guard flagged the leaves that were hit, and no other."""
-    acted: float
-    """The fraction of leaf-steps without a fault that were scaled down or kept from AdamW."""
+    """Injected faults for which each leaf that was hit was scaled down or kept from the optimizer."""
+    rollbacks: int
 
 
 class Witness(NamedTuple):
-    """Sits in front of AdamW, so that every method's actions are counted in the same way."""
+    """Sits in front of the optimizer, so that every method's actions are counted in one way."""
 
     arrivals: jax.Array
     received: jax.Array
@@ -40,58 +34,58 @@ class Witness(NamedTuple):
 
 def _witness() -> optax.GradientTransformation:
     return optax.GradientTransformation(
-        lambda params: Witness(jnp.zeros((), int), leaf_norms(params)),
+        lambda params: Witness(jnp.zeros((), int), jnp.zeros(len(jax.tree.leaves(params)))),
         lambda grads, state, params=None: (grads, Witness(state.arrivals + 1, leaf_norms(grads))),
     )
 
 
-def _train(workload: Workload, protect: Callable[..., Any], model: Any, plan: Plan) -> Any:
-    params, static = eqx.partition(model, eqx.is_inexact_array)
-    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, 20, STEPS, end_value=0.1)
-    tx = protect(optax.chain(_witness(), optax.adamw(lambda i: plan.learning_rate * shape(i))))
+def train(workload: Workload, method: Method, plan: Plan) -> tuple[jax.Array, ...]:
+    """Returns the fields of an `Outcome`."""
+    model_key, data_key = jax.random.split(jax.random.key(plan.seed))
+    model, alone = workload.make_model(model_key), len(workload.losses) == 1
+    players, static = eqx.partition((model,) if alone else model, eqx.is_inexact_array)
+    inner = optax.chain(_witness(), workload.optimizer(1.0))
+    tx = method(inner, optax.scale_by_schedule(lambda count: plan.rates[count]))
 
-    def loss(params: Any, batch: jax.Array) -> jax.Array:
-        return workload.loss(eqx.combine(params, static), batch)
+    def whole(players: Any) -> Any:
+        models = eqx.combine(tuple(players), static)
+        return models[0] if alone else models
 
-    def step(carry: Any, inputs: Any) -> Any:
-        (params, state), (batch, scales) = carry, inputs
-        grads = scale_leaves(jax.grad(loss)(params, batch), scales)
-        before = optax.tree.get(state, "Witness")
-        updates, state = tx.update(grads, state, params)
-        after, sent = optax.tree.get(state, "Witness"), leaf_norms(grads)
-        acted = (after.arrivals == before.arrivals) | (after.received < 0.9999 * sent)
-        flagged = jnp.zeros_like(acted)
-        if hasattr(state, "exploding_mask"):
-            found = gg.find_state(state)
-            flagged = found.exploding_mask | found.nonfinite_mask
-        return (optax.apply_updates(params, updates), state), (acted, flagged)
+    def step(count: jax.Array, carry: Any) -> Any:
+        players, states, faults, caught = list(carry[0]), list(carry[1]), *carry[2:]
+        for i, loss_fn in enumerate(workload.losses):
 
-    (params, _), trace = jax.lax.scan(step, (params, tx.init(params)), (plan.batches, plan.scales))
-    return loss(params, workload.held_out), trace
+            def own_loss(params: Any, i: int = i, loss_fn: Any = loss_fn) -> jax.Array:
+                key = jax.random.fold_in(data_key, len(players) * count + i)
+                return loss_fn(whole([*players[:i], params, *players[i + 1 :]]), key, count)
+
+            loss, grads = jax.value_and_grad(own_loss)(players[i])
+            scales = plan.scales[count % STEPS, : len(jax.tree.leaves(grads))]
+            grads, before = scale_leaves(grads, scales), optax.tree.get(states[i], "Witness")
+            updates, states[i] = tx.update(grads, states[i], players[i], value=loss)
+            players[i] = optax.apply_updates(players[i], updates)
+
+            after, hit = optax.tree.get(states[i], "Witness"), scales != 1
+            smaller = after.received < 0.9999 * leaf_norms(grads)
+            faults += hit.any()
+            caught += hit.any() & ((after.arrivals == before.arrivals) | (smaller | ~hit).all())
+        return tuple(players), tuple(states), faults, caught
+
+    start = players, tuple(map(tx.init, players)), 0, 0
+    trained, states, faults, caught = jax.lax.fori_loop(0, plan.steps, step, start)
+    rollbacks = sum(optax.tree.get(state, "rollbacks", 0) for state in states)
+    first, last = (workload.held_out_loss(whole(x)) for x in (players, trained))
+    return first, jnp.where(jnp.isfinite(last), last, jnp.inf), faults, caught, rollbacks
 
 
-def run_all(
-    workload: Workload, protect: Callable[..., Any], seeds: Sequence[int]
-) -> Iterator[Outcome]:
-    """Trains once for each scenario and seed."""
-    train = eqx.filter_jit(lambda model, plan: _train(workload, protect, model, plan))
-    for seed in seeds:
-        model = workload.make_model(jax.random.key(seed))
-        leaves = len(jax.tree.leaves(eqx.filter(model, eqx.is_inexact_array)))
-        for scenario in SCENARIOS:
-            plan = make_plan(workload, scenario, seed, leaves)
-            loss, (acted, flagged) = jax.device_get(train(model, jax.tree.map(jnp.asarray, plan)))
-            hit = plan.scales[plan.faulty] != 1
-            # Nobody knows which leaves a corrupted batch hits, so there any leaf counts.
-            caught = np.where(
-                hit.any(1), (acted[plan.faulty] | ~hit).all(1), acted[plan.faulty].any(1)
-            )
-            yield Outcome(
-                scenario=scenario,
-                seed=seed,
-                loss=float(loss) if np.isfinite(loss) else np.inf,
-                faults=int(plan.faulty.sum()),
-                caught=int(caught.sum()),
-                named=int((flagged[plan.faulty] == hit).all(1).sum()),
-                acted=float(acted[~plan.faulty].mean()),
-            )
+class Trainer:
+    """Compiles once, for all rates, seeds and scenarios."""
+
+    def __init__(self, workload: Workload, method: Method) -> None:
+        self._train = jax.jit(lambda plan: train(workload, method, plan))
+        shapes = eqx.filter_eval_shape(workload.make_model, jax.random.key(0))
+        self._leaves = sum(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(shapes))
+
+    def __call__(self, scenario: str, best_rate: float, multiple: float, seed: int) -> Outcome:
+        plan = make_plan(scenario, best_rate, multiple, seed, self._leaves)
+        return Outcome(*(np.asarray(x).item() for x in self._train(plan)))
