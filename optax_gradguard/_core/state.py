@@ -75,7 +75,8 @@ class TrackState(NamedTuple):
     Attributes:
         steps_seen: Updates so far.
         leaf_norms: The latest norm of each leaf.
-        global_norm: The latest norm of all leaves as one vector.
+        global_norm: The latest norm of all leaves as one vector. A guard stores -Inf here at a
+            step whose loss, passed as `value`, was not finite.
         exploding_mask: The leaves above their upper bound.
         vanishing_mask: The leaves below their lower bound.
         nonfinite_mask: The leaves that hold a NaN or Inf.
@@ -116,6 +117,19 @@ class GuardState(NamedTuple):
     step_skipped: jax.Array
     interventions: Interventions
     inner_state: Any
+
+
+NONFINITE_LOSS = -float("inf")
+"""Stands in for `global_norm`, in a guard's state and ring, at a step whose loss was not finite."""
+
+
+def loss_was_nonfinite(global_norm: Any) -> Any:
+    """Whether `value=` held a NaN or Inf, given the stored `global_norm` of one step or several.
+
+    No norm is negative, so no other step, and no state of 0.1.0, can be taken for such a step. Its
+    true global norm follows from the norms of the leaves. This takes NumPy and JAX arrays alike.
+    """
+    return global_norm == NONFINITE_LOSS
 
 
 def fresh_ring(length: int, width: int, dtype: Any) -> Ring | None:

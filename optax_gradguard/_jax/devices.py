@@ -31,6 +31,13 @@ def varying_axes(x: Any) -> frozenset[Hashable]:
     return getattr(aval, "vma", frozenset())
 
 
+def on_any_device(flag: Any, like: jax.Array) -> jax.Array:
+    """Inside `shard_map`, whether a flag is set on any of the devices that agree on `like`."""
+    flag = jnp.asarray(flag)
+    axes = tuple(sorted(varying_axes(flag) - varying_axes(like), key=str))
+    return lax.psum(flag.astype(jnp.int32), axes) > 0 if axes else flag
+
+
 def with_auto_axes(function: Callable[..., Any], values: Sequence[jax.Array]) -> Any:
     """Lets the compiler shard a function of `values`, whose results every device then holds.
 

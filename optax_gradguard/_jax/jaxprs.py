@@ -91,7 +91,8 @@ def evaluate(
     jaxpr: Any,
     inputs: Sequence[Any],
     apply: Apply = run_equation,
-    constant: Callable[[Any], Any] = lambda value: value,
+    convert: Callable[[Any], Any] = lambda value: value,
+    constants: Sequence[Any] | None = None,
 ) -> list[Any]:
     """Goes through the equations of a jaxpr in order, and returns its outputs.
 
@@ -99,14 +100,15 @@ def evaluate(
         jaxpr: With or without constants.
         inputs: One for each of its inputs. They need not be arrays, if `apply` takes them.
         apply: Gives the results of each equation.
-        constant: Turns each constant and literal into what `apply` takes.
+        convert: Turns each constant and literal into what `apply` takes.
+        constants: To use in place of its own.
     """
     body = opened(jaxpr)
-    constants = map(constant, getattr(jaxpr, "consts", ()))
-    values = dict(zip([*body.constvars, *body.invars], [*constants, *inputs], strict=True))
+    given = map(convert, getattr(jaxpr, "consts", ()) if constants is None else constants)
+    values = dict(zip([*body.constvars, *body.invars], [*given, *inputs], strict=True))
 
     def read(atom: Any) -> Any:
-        return constant(atom.val) if is_literal(atom) else values[atom]
+        return convert(atom.val) if is_literal(atom) else values[atom]
 
     for eqn in body.eqns:
         values.update(zip(eqn.outvars, apply(eqn, [*map(read, eqn.invars)]), strict=True))

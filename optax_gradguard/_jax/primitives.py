@@ -45,3 +45,41 @@ def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+STRAIGHT = _CALLS | frozenset(
+    """
+    abs add add_any cbrt ceil clamp complex conj div floor fma fmuladd imag integer_pow max min mul
+    mulhi neg nextafter one_minus_square polynomial pow real rem round rsqrt sign sqrt square sub
+    acos acosh asin asinh atan atan2 atanh cos cosh sin sinh tan tanh
+    erf erf_inv erfc exp exp2 exp2m1 expm1 lgamma log log1p log2 log2p1 logistic
+    and clz eq eq_to ge gt is_finite le le_to lt lt_to ne not or population_count select_n xor
+    shift_left shift_right_arithmetic shift_right_logical
+    bitcast_convert_type convert_element_type copy empty empty2 iota reduce_precision
+    broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose unstack
+    dynamic_slice dynamic_update_slice gather
+    scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub
+    approx_top_k argmax argmin cumlogsumexp cummax cummin cumprod cumsum sort top_k
+    reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
+    reduce_window reduce_window_max reduce_window_min reduce_window_sum
+    select_and_gather_add select_and_scatter_add conv_general_dilated dot_general fft
+    random_bits random_clone random_fold_in random_seed random_split random_unwrap random_wrap
+    rng_bit_generator threefry2x32
+    all_gather all_gather_invariant all_to_all axis_index pmax pmin ppermute psum psum_invariant
+    reduce_scatter
+    device_put layout_constraint mesh_cast pbroadcast pcast pvary reshard sharding_constraint
+    cond name optimization_barrier platform_index scan shard_map stage stop_gradient
+    """.split()  # noqa: SIM905 (a list would take a line for each name)
+)
+"""Primitives that always end and do nothing but compute, whatever numbers they are given."""
+
+WANDERING = frozenset(
+    """
+    while custom_linear_solve call_hi_primitive
+    cholesky eig eigh geqrf hessenberg householder_product lu lu_pivots_to_permutation qr schur svd
+    triangular_solve tridiagonal tridiagonal_solve
+    igamma igamma_grad_a igammac random_gamma regularized_incomplete_beta
+    debug_callback debug_print io_callback pure_callback ffi_call pallas_call
+    """.split()  # noqa: SIM905
+)
+"""Primitives that may search for ever on a NaN or Inf, or that run code which we cannot see."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_gradguard._core.rows import Rows
+from optax_gradguard._core.rows import Leaf, Rows
 from optax_gradguard._jax.devices import (
     AxisName,
     Shards,
@@ -50,6 +50,17 @@ def row_norms(
     if not rows.paths:
         return jnp.zeros(rows.width, rows.dtype)
     return _row_norms(rows.values, rows.layers, ord, rows.dtype, axis_name, count)
+
+
+def row_peaks(
+    rows: Rows, wanted: Callable[[Leaf], bool], axis_name: AxisName | None, count: jax.Array
+) -> jax.Array:
+    """The largest magnitude in each row of the wanted leaves. The others get 0, unread."""
+    values = [
+        leaf.value if wanted(leaf) else np.zeros((leaf.layers or 0, 0), np.float32)
+        for leaf in rows.leaves
+    ]
+    return _row_norms(values, rows.layers, math.inf, rows.dtype, axis_name, count)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -14,9 +14,10 @@ from optax_gradguard._core.state import Action, GuardState, Interventions
 from optax_gradguard._jax.devices import AxisName
 from optax_gradguard._measure.adaptive import adaptive
 from optax_gradguard._measure.bounds import Bound, Limit
+from optax_gradguard._transforms.extra_args import check_loss, made_safe, unchecked
 from optax_gradguard._transforms.monitor import Monitor
 from optax_gradguard._transforms.policy import Decision, Policy
-from optax_gradguard._transforms.skipping import update_with_skips
+from optax_gradguard._transforms.skipping import Skips, update_with_skips
 
 ActionName = Literal["flag", "clip", "zero", "skip_leaf", "skip_step"]
 
@@ -47,7 +48,8 @@ def guard_anomalous_norms(
     """Tracks every leaf's norm, and protects `inner` from exploding and non-finite gradients.
 
     By default a leaf far above its own usual norm is clipped, and a step that holds a NaN or Inf
-    is skipped. Other steps reach `inner` unchanged. Vanishing leaves are only ever flagged.
+    is skipped: in its gradient, in a loss passed as `value`, or in what `inner` makes of another
+    extra argument. Other steps reach `inner` unchanged. Vanishing leaves are only ever flagged.
 
     Args:
         inner: The optimizer to protect. A skip needs it, and protects nothing outside it.
@@ -56,10 +58,12 @@ def guard_anomalous_norms(
             and keeps its moments. `"skip_step"` makes every update zero and keeps all of
             `inner`'s state.
         on_nonfinite: The action for a leaf that holds a NaN or Inf; None follows `action`. Here
-            `"clip"` means `"skip_step"` with an `inner`, and `"zero"` without one.
+            `"clip"` means `"skip_step"` with an `inner`, and `"zero"` without one. A loss
+            that is not finite costs the whole step, unless this is `"flag"`.
         min_norm: A leaf strictly below this bound is flagged as vanishing. A bound is None, a
             number, a schedule, `adaptive(...)`, or a dict from pattern to one of those.
-        max_norm: A leaf strictly above this bound is exploding.
+        max_norm: A leaf strictly above this bound is exploding. So is one whose square overflows
+            its dtype, with any bound or none.
         max_global_norm: A number or schedule to which the L2 norm of all finite leaves is
             clipped, after the per-leaf action. For that alone, also pass `max_norm=None`.
         mask: A pattern or an optax mask, naming the leaves whose explosion is acted on. All
@@ -83,8 +87,6 @@ def guard_anomalous_norms(
     optimizer = _as_transformation(inner)
     monitor = Monitor(ord, min_norm, max_norm, stacked, history, axis_name)
     policy = Policy(monitor, action, on_nonfinite, max_global_norm, mask, inner is not None)
-    skips_steps = Action.SKIP_STEP in policy.possible
-    skips_leaves = Action.SKIP_LEAF in policy.possible
 
     def describe(rows: Rows) -> dict[str, Any]:
         return {"kind": "guard", "signal": "gradient", "conduct": policy.conduct(rows)}
@@ -109,36 +111,50 @@ def guard_anomalous_norms(
             "`tx.init(params)._replace(inner_state=state)`.",
         )
         found = monitor.inspect(updates, state, params)
+        bad_loss = check_loss(extra_args, found.norms)
 
         with jax.named_scope("gradguard_act"):
-            decision = policy.decide(found, state.steps_seen)
+            decision = policy.decide(found, state.steps_seen, bad_loss)
             updates = policy.scale(found.rows, decision)
-            if "grad" in extra_args:
-                extra_args["grad"] = _same_treatment(extra_args["grad"], found.rows, decision)
+            extra_args, skips = prepare(extra_args, found.rows, decision, bad_loss)
 
         def run_inner(gradients: optax.Updates) -> tuple[optax.Updates, optax.OptState]:
             return optimizer.update(gradients, state.inner_state, params, **extra_args)
 
-        if skips_steps or skips_leaves:
-            updates, inner_state = update_with_skips(
-                run_inner,
-                updates,
-                state.inner_state,
-                found.rows,
-                skip_step=decision.skip_step if skips_steps else None,
-                skip_leaf=decision.skips if skips_leaves else None,
-            )
-        else:
+        if skips.step is None and skips.leaf is None:
             updates, inner_state = run_inner(updates)
+        else:
+            updates, inner_state, failed = update_with_skips(
+                run_inner, updates, state.inner_state, found.rows, skips
+            )
+            decision = decision if failed is None else decision.overruled(failed)
 
-        tracked = monitor.record(state, found, describe, decision.skip_step)
+        tracked = monitor.record(
+            state, found, describe, decision.skip_step, decision.dropped, bad_loss
+        )
         interventions = _note(state.interventions, decision, tracked.steps_seen)
         return updates, GuardState(*tracked, decision.skip_step, interventions, inner_state)
 
-    def _same_treatment(grad: Any, rows: Rows, decision: Decision) -> Any:
-        """A line search takes the gradient a second time, as `grad`: a way in for a NaN."""
-        twin = Rows(grad, stacked)
-        return policy.scale(twin, decision) if twin.paths == rows.paths else grad
+    def prepare(
+        extra_args: dict[str, Any],
+        rows: Rows,
+        decision: Decision,
+        bad_loss: jax.Array | None,
+    ) -> tuple[dict[str, Any], Skips]:
+        """Gives the extra arguments as `inner` gets them, and what may have to be skipped."""
+        # A line search takes the gradient a second time, as `grad`, so that is treated alike.
+        if "grad" in extra_args and (twin := Rows(extra_args["grad"], stacked)).paths == rows.paths:
+            extra_args = extra_args | {"grad": policy.scale(twin, decision)}
+        suspects, skips_steps = [], Action.SKIP_STEP in policy.possible
+        if inner is not None and policy.stops_nonfinite:
+            suspects = unchecked(extra_args)
+            skips_steps |= bad_loss is not None or bool(suspects)
+        skips = Skips(
+            step=decision.skip_step if skips_steps else None,
+            leaf=decision.skips if Action.SKIP_LEAF in policy.possible else None,
+            unchecked=suspects,
+        )
+        return made_safe(extra_args, decision.skip_step) if skips_steps else extra_args, skips
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -184,6 +200,6 @@ def _note(old: Interventions, decision: Decision, step: jax.Array) -> Interventi
         globally_clipped=decision.globally_clipped,
         total_skips=old.total_skips + skipped.astype(jnp.int32),
         skip_streak=jnp.where(skipped, old.skip_streak + 1, 0),
-        idle_streaks=jnp.where(skipped | blamed, old.idle_streaks + 1, 0),
+        idle_streaks=jnp.where(skipped | decision.dropped | blamed, old.idle_streaks + 1, 0),
         last_blamed=jnp.where(blamed, step, old.last_blamed),
     )

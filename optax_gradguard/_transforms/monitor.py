@@ -11,14 +11,26 @@ from optax_gradguard._core.checks import check_count, require_static
 from optax_gradguard._core.manifest import rows_at_update, write_manifest
 from optax_gradguard._core.patterns import Pattern, alternatives
 from optax_gradguard._core.rows import Rows
-from optax_gradguard._core.state import GuardState, Ledger, Ring, TrackState, fresh_ring
+from optax_gradguard._core.state import (
+    NONFINITE_LOSS,
+    GuardState,
+    Ledger,
+    Ring,
+    TrackState,
+    fresh_ring,
+)
 from optax_gradguard._jax.devices import AxisName
 from optax_gradguard._measure.bounds import BASELINE_FIELDS, Bound, Side, require_ordered
 from optax_gradguard._measure.norms import check_ord, combine_norms, row_norms
+from optax_gradguard._measure.overflow import bound_overflow
 from optax_gradguard._measure.verdicts import Verdicts, judge
 
 Describe = Callable[[Rows], dict[str, Any]]
 """Gives what the manifest says besides the rows, as keyword arguments of `write_manifest`."""
+
+# A NaN in one leaf casts doubt on the norms of all the others. But a leaf that stays non-finite
+# must not keep the rest from ever learning a bound, so after this many such steps it is ignored.
+_CHRONIC = 25
 
 
 class Inspection(NamedTuple):
@@ -30,6 +42,7 @@ class Inspection(NamedTuple):
     upper: jax.Array
     verdicts: Verdicts
     baselines: jax.Array
+    """What the adaptive bounds would learn from this step."""
 
 
 class Monitor:
@@ -43,6 +56,8 @@ class Monitor:
         stacked: Pattern | None,
         history: int,
         axis_name: AxisName | None,
+        *,
+        judges_overflow: bool = True,
     ) -> None:
         require_static(ord, "ord", ("ord", "history"))
         require_static(history, "history", ("ord", "history"))
@@ -53,6 +68,7 @@ class Monitor:
         if stacked is not None:
             alternatives(stacked, "stacked")
         self.stacked = stacked
+        self.judges_overflow = judges_overflow
         self.axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
 
     def init(self, params: Any, describe: Describe) -> tuple[Rows, TrackState]:
@@ -89,8 +105,12 @@ class Monitor:
             below, above = jnp.asarray(state.ledger.baselines)
             lower, below = self.lower.step(rows, norms, state.steps_seen, below)
             upper, above = self.upper.step(rows, norms, state.steps_seen, above)
+            learned = jnp.stack([below, above])
+            if self.judges_overflow:
+                upper, absurd = bound_overflow(rows, norms, upper, self.axis_name, state.steps_seen)
+                learned = jnp.where(absurd[None, None], state.ledger.baselines, learned)
             verdicts = judge(rows, norms, lower, upper)
-            return Inspection(rows, norms, lower, upper, verdicts, jnp.stack([below, above]))
+            return Inspection(rows, norms, lower, upper, verdicts, learned)
 
     @jax.named_scope("gradguard_record")
     def record(
@@ -99,11 +119,27 @@ class Monitor:
         found: Inspection,
         describe: Describe,
         skipped: jax.Array | bool = False,
+        spoiled: jax.Array | bool = False,
+        bad_loss: jax.Array | None = None,
     ) -> TrackState:
-        """The state after a step."""
+        """The state after a step.
+
+        Args:
+            state: The state before it.
+            found: What `inspect` gave.
+            describe: For the manifest.
+            skipped: Whether the step was skipped whole.
+            spoiled: Whether that was for a NaN or Inf. Such a step teaches the bounds nothing.
+            bad_loss: Whether the loss was not finite; None if it is not known.
+        """
         step = jnp.asarray(optax.safe_increment(state.steps_seen))
         global_norm = combine_norms(found.norms, self.ord)
         ledger, ring = state.ledger, state.ring
+        chronic = state.nonfinite_mask & (ledger.verdict_counts[2] >= _CHRONIC)
+        doubtful = spoiled | jnp.any(found.verdicts.nonfinite & ~chronic)
+        if bad_loss is not None:
+            doubtful |= bad_loss
+            global_norm = jnp.where(bad_loss, NONFINITE_LOSS, global_norm)
         is_first = found.verdicts.nonfinite & (ledger.first_nonfinite == 0)
         if ring is not None:
             entry = (step, found.norms, found.upper, found.verdicts.codes(), global_norm, skipped)
@@ -120,7 +156,7 @@ class Monitor:
                 bounds=jnp.stack([found.lower, found.upper]),
                 verdict_counts=ledger.verdict_counts + jnp.stack(found.verdicts).astype(jnp.int32),
                 first_nonfinite=jnp.where(is_first, step, ledger.first_nonfinite),
-                baselines=found.baselines,
+                baselines=jnp.where(doubtful, ledger.baselines, found.baselines),
             ),
             ring=ring,
             manifest=write_manifest(found.rows, self.ord, state.manifest, **describe(found.rows)),

@@ -16,7 +16,6 @@ from optax_gradguard._transforms.masks import masked_rows
 from optax_gradguard._transforms.monitor import Inspection, Monitor
 
 _ACTIONS = {action.name.lower(): action for action in Action}
-_ZEROING = {Action.ZERO, Action.SKIP_LEAF}
 _SKIPPED = -1.0
 
 
@@ -30,6 +29,8 @@ class Decision(NamedTuple):
     starts: dict[int, jax.Array]
     """Each leaf's first row as a traced value, where that helps the compiler."""
     skip_step: jax.Array
+    dropped: jax.Array
+    """Whether a NaN or Inf cost the whole step: it is skipped, or with no `inner`, all zeros."""
     globally_clipped: jax.Array
 
     def factor(self, leaf: Leaf) -> jax.Array:
@@ -39,6 +40,14 @@ class Decision(NamedTuple):
     def skips(self, leaf: Leaf) -> jax.Array:
         """Whether this leaf's rows are skipped on their own."""
         return self.factor(leaf) < 0
+
+    def overruled(self, failed: jax.Array) -> "Decision":
+        """The decision as it stands if the step is skipped after all, for a NaN from `inner`."""
+        return self._replace(
+            skip_step=self.skip_step | failed,
+            dropped=self.dropped | failed,
+            globally_clipped=self.globally_clipped & ~failed,
+        )
 
 
 class Policy:
@@ -66,13 +75,13 @@ class Policy:
             )
         self.max_global_norm = max_global_norm
         self.mask = mask
-        # Only what can happen is compiled.
-        self.possible = {self.on_nonfinite}
-        if monitor.upper.bound is not None:
-            self.possible.add(self.on_exploding)
+        self.has_inner = has_inner
+        # Only what can happen is compiled. With no bound too, a square that overflows is exploding.
+        self.possible = {self.on_nonfinite, self.on_exploding}
         if max_global_norm is not None:
             self.possible.add(Action.CLIP)
-        self.acts_on_leaves = bool(self.possible & {Action.CLIP, *_ZEROING})
+        self.acts = self.possible != {Action.FLAG}
+        self.stops_nonfinite = self.on_nonfinite != Action.FLAG
 
     def conduct(self, rows: Rows) -> Conduct:
         """What the manifest says of this policy. It also checks `mask` against the rows."""
@@ -85,13 +94,17 @@ class Policy:
             max_global_norm=float(bound) if isinstance(bound, int | float) else None,
         )
 
-    def decide(self, found: Inspection, count: jax.Array) -> Decision:
+    def decide(self, found: Inspection, count: jax.Array, bad_loss: jax.Array | None) -> Decision:
         """Chooses each row's action and factor, after `count` earlier updates."""
         norms, nonfinite = found.norms, found.verdicts.nonfinite
         exploding = found.verdicts.exploding & masked_rows(self.mask, found.rows)
         actions = jnp.where(exploding, np.uint8(self.on_exploding), np.uint8(Action.FLAG))
         actions = jnp.where(nonfinite, np.uint8(self.on_nonfinite), actions)
-        skip_step = jnp.any(actions == int(Action.SKIP_STEP))
+        dropped = jnp.any(nonfinite) & (self.on_nonfinite == Action.SKIP_STEP)
+        if bad_loss is not None and self.stops_nonfinite:
+            # No one leaf is at fault, and no other number can stand in for the loss.
+            dropped |= bad_loss
+        stopped = dropped | jnp.any(actions == int(Action.SKIP_STEP))
 
         factors = jnp.where(actions == int(Action.CLIP), _shrink(norms, found.upper), 1)
         factors = jnp.where(actions > int(Action.CLIP), 0, factors)
@@ -100,22 +113,21 @@ class Policy:
             remaining = combine_norms(jnp.where(nonfinite, 0, norms * factors), 2)
             scale = _shrink(remaining, limit_at(self.max_global_norm, count, norms.dtype))
             factors = jnp.where(nonfinite, factors, factors * scale)
-            globally_clipped = (scale < 1) & ~skip_step
+            globally_clipped = (scale < 1) & ~stopped
+        factors = jnp.where(stopped, 0, factors)
         factors = jnp.where(actions == int(Action.SKIP_LEAF), _SKIPPED, factors)
-        starts = tuple(leaf.first_row for leaf in found.rows.leaves if self.acts_on_leaves)
-        factors, traced_starts, skip_step = hand_out(factors, starts, skip_step)
-        return Decision(actions, factors, traced_starts, skip_step, globally_clipped)
+        starts = tuple(leaf.first_row for leaf in found.rows.leaves if self.acts)
+        factors, traced_starts, skip_step = hand_out(factors, starts, stopped & self.has_inner)
+        return Decision(actions, factors, traced_starts, skip_step, dropped, globally_clipped)
 
     def scale(self, rows: Rows, decision: Decision) -> Any:
         """Applies the factors to a tree."""
-        if not self.acts_on_leaves:
+        if not self.acts:
             return rows.tree
-        # XLA copies this into each of `inner`'s loops, so a simpler form compiles faster.
-        apply = _scale_or_zero
-        if Action.CLIP not in self.possible:
-            apply = _keep_or_zero
-        elif self.on_nonfinite == Action.SKIP_STEP and self.possible.isdisjoint(_ZEROING):
-            apply = _scale
+        # XLA repeats this in each of `inner`'s loops, so the simplest form that will do is chosen.
+        apply = _keep_or_zero
+        if Action.CLIP in self.possible:
+            apply = _scale if self.has_inner else _scale_if_asked
         return rows.map(lambda leaf: apply(leaf.value, decision.factor(leaf)))
 
 
@@ -147,10 +159,11 @@ def _keep_or_zero(gradient: jax.Array, factor: jax.Array) -> jax.Array:
 def _scale(gradient: jax.Array, factor: jax.Array) -> jax.Array:
     # A small factor would underflow in half precision.
     wide = gradient.dtype if jnp.finfo(gradient.dtype).bits >= 32 else jnp.float32
-    return (gradient.astype(wide) * factor.astype(wide)).astype(gradient.dtype)
+    scaled = _keep_or_zero(gradient, factor).astype(wide) * factor.astype(wide)
+    return scaled.astype(gradient.dtype)
 
 
 @jax.jit
-def _scale_or_zero(gradient: jax.Array, factor: jax.Array) -> jax.Array:
+def _scale_if_asked(gradient: jax.Array, factor: jax.Array) -> jax.Array:
     # Multiplying by 1 would flush denormal numbers, which a guard with no `inner` must pass on.
-    return jnp.where(factor == 1, gradient, _keep_or_zero(_scale(gradient, factor), factor))
+    return jnp.where(factor == 1, gradient, _scale(gradient, factor))

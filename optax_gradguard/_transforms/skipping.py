@@ -1,125 +1,126 @@
-"""An exact skip of an optimizer's step, or of some leaves, that costs no copy of its state.
+"""An exact skip of an optimizer's step, or of some of its leaves.
 
-Choosing between the old and the new state after the update keeps both alive, and so does
-`lax.cond`: either more than doubles the time of a step. Here the update is traced, and each new
-state value is chosen at the equation that defines it. Later equations read the chosen value, so
-XLA can overwrite the old buffer in place.
+The fast skip of `_jax/gating.py` is tried first. The plain skip here is a `lax.cond` around the
+update, which needs nothing but JAX's stable API, and costs a copy of the state.
 """
 
-import collections
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._core.paths import Keys, flatten_with_keys
+from optax_gradguard._core.paths import Keys, flatten_with_keys, has_norm
 from optax_gradguard._core.rows import Leaf, Rows
-from optax_gradguard._jax.jaxprs import evaluate, is_literal, run_equation, walk
+from optax_gradguard._jax.devices import on_any_device
+from optax_gradguard._jax.gating import Gate, Traced, cast_like
+from optax_gradguard._transforms.ownership import find_owners
 
-Gate = Callable[[Any], Any]
+
+class Skips(NamedTuple):
+    """What is to be skipped at one step."""
+
+    step: jax.Array | None
+    """Whether to skip everything; None if that cannot happen."""
+    leaf: Callable[[Leaf], jax.Array] | None
+    """Whether to skip a leaf's rows; None if that cannot happen."""
+    unchecked: Sequence[Any] = ()
+    """Arguments that may hold or make a NaN. If the update uses one, its results are checked."""
 
 
 def update_with_skips(
-    update: Callable[[Any], tuple[Any, Any]],
-    gradients: Any,
-    state: Any,
-    rows: Rows,
-    skip_step: jax.Array | None,
-    skip_leaf: Callable[[Leaf], jax.Array] | None,
-) -> tuple[Any, Any]:
+    update: Callable[[Any], tuple[Any, Any]], gradients: Any, state: Any, rows: Rows, skips: Skips
+) -> tuple[Any, Any, jax.Array | None]:
     """Runs `update(gradients)`, with zero updates and the old `state` for whatever is skipped.
 
     Args:
         update: The inner update, with its state and other arguments already bound.
-        gradients: Its argument.
+        gradients: Its argument, with zeros for whatever is skipped.
         state: The inner state before the update.
         rows: The rows of `gradients`.
-        skip_step: Whether to skip everything; None if that cannot happen.
-        skip_leaf: Whether to skip a leaf's rows; None if that cannot happen.
+        skips: What to skip.
+
+    Returns:
+        The updates, the state, and whether the step was skipped because the check of its results
+        failed. That is None if there was no check.
     """
-    traced = _Traced(update, gradients, state)
-    # A skipped step must not print, write, or search for ever on a NaN.
-    branches = skip_step is not None and (traced.jaxpr.effects or _has_while(traced.jaxpr.jaxpr))
-    everywhere = None if branches else skip_step
-    leaves = {leaf.keys: leaf for leaf in rows.leaves}
-    conditions: dict[Keys, jax.Array] = {}
+    flat = _FlatUpdate(update, gradients, state)
+    values, obstacle, checked = None, None, bool(skips.unchecked)
+    try:
+        traced = Traced(flat, flat.inputs)
+        checked = any(map(traced.may_read, skips.unchecked))
+        if skips.step is None or traced.can_run_in_vain():
+            values = traced.run(_gates(flat, rows, skips.step, skips.leaf), skips.step)
+    except Exception as error:
+        # If the fault is the optimizer's own, the plain skip raises it again, before any warning.
+        obstacle = f"{type(error).__name__}: {error}"
+    if values is None:
+        values = _skip_plainly(flat, rows, skips)
+    if obstacle is not None:
+        _warn_once(obstacle)
 
-    def condition_for(keys: Keys, new: Any) -> jax.Array | None:
-        leaf = _owner(keys, new, leaves)
-        if skip_leaf is None or leaf is None:
-            return everywhere
-        if leaf.keys not in conditions:
-            own = skip_leaf(leaf)
-            conditions[leaf.keys] = own if everywhere is None else own | everywhere
-        return conditions[leaf.keys]
-
-    def run() -> list[Any]:
-        gates = [_gate(condition_for(keys, new), old) for keys, new, old in traced.outputs]
-        return _evaluate(traced.jaxpr, traced.inputs, gates, traced.update_count)
-
-    def stand_still() -> list[Any]:
-        stand_ins = {keys: x for keys, x in flatten_with_keys(gradients) if _is_numeric(x)}
-        return [
-            jnp.zeros_like(stand_ins.get(keys, new), new.dtype, new.shape)
-            if old is None
-            else _cast_like(old, new)
-            for keys, new, old in traced.outputs
-        ]
-
-    if skip_step is None or not branches:
-        return traced.rebuild(run())
-    # Under `vmap` both branches run, so the search must not see the bad gradients either.
-    traced.inputs = [_select(skip_step, None, x) for x in traced.inputs]
-    return traced.rebuild(jax.lax.cond(skip_step, stand_still, run))
+    failed = None
+    if checked and skips.step is not None:
+        failed = on_any_device(_any_spoiled(values, flat, rows), like=skips.step)
+        values = [Gate(failed, out.old)(x) for x, out in zip(values, flat.outputs, strict=True)]
+    return *flat.rebuild(values), failed
 
 
-class _Traced:
-    """An update as a jaxpr from the gradients to the updates and the state values that change."""
+class _Output(NamedTuple):
+    keys: Keys
+    type: jax.ShapeDtypeStruct
+    old: Any
+    """The value that a skip keeps, or None for an update."""
+
+
+class _FlatUpdate:
+    """An update as a function from the gradients to the updates and the state values that change.
+
+    A call also notes what the `outputs` are.
+    """
 
     def __init__(
         self, update: Callable[[Any], tuple[Any, Any]], gradients: Any, state: Any
     ) -> None:
-        flat, structure = jax.tree.flatten(gradients)
-        numeric = [i for i, x in enumerate(flat) if _is_numeric(x)]
-        self.inputs = [flat[i] for i in numeric]
-        self.outputs: list[tuple[Keys, jax.ShapeDtypeStruct, Any]] = []
-        """The keys, the type and the old value (None for an update) of each output."""
-        self.update_count = 0
+        self.gradients, self.state = gradients, state
+        self.inputs = [x for x in jax.tree.leaves(gradients) if _is_numeric(x)]
+        self.outputs: list[_Output] = []
+        self._update = update
         self._structure: Any = None
-        self._fixed: dict[int, Any] = {}
+        self._unchanged: dict[int, Any] = {}
 
-        def flat_update(*inputs: Any) -> list[Any]:
-            merged = dict(enumerate(flat)) | dict(zip(numeric, inputs, strict=True))
-            result = update(jax.tree.unflatten(structure, merged.values()))
-            updates, new_state = map(flatten_with_keys, result)
-            old_state = flatten_with_keys(state)
-            if [keys for keys, _ in new_state] != [keys for keys, _ in old_state]:
-                raise ValueError(
-                    "`inner` changes the structure of its state in `update`, so there is no old "
-                    "state to keep on a skip. Build the whole state in `inner.init`."
-                )
-            olds = [None] * len(updates) + [old for _, old in old_state]
-            self._structure = jax.tree.structure(tuple(result))
-            changed = []
-            for i, ((keys, new), old) in enumerate(zip(updates + new_state, olds, strict=True)):
-                if new is old or not _is_numeric(new):
-                    self._fixed[i] = new
-                    continue
-                new = jnp.asarray(new)
-                changed.append(new)
-                self.outputs.append((keys, jax.ShapeDtypeStruct(new.shape, new.dtype), old))
-                self.update_count += old is None
-            return changed
-
-        self.jaxpr = jax.make_jaxpr(flat_update)(*self.inputs)
+    def __call__(self, *inputs: Any) -> list[Any]:
+        rest = iter(inputs)
+        result = self._update(
+            jax.tree.map(lambda x: next(rest) if _is_numeric(x) else x, self.gradients)
+        )
+        updates, new_state = map(flatten_with_keys, result)
+        old_state = flatten_with_keys(self.state)
+        if [keys for keys, _ in new_state] != [keys for keys, _ in old_state]:
+            raise ValueError(
+                "`inner` changes the structure of its state in `update`, so there is no old "
+                "state to keep on a skip. Build the whole state in `inner.init`."
+            )
+        olds = [None] * len(updates) + [old for _, old in old_state]
+        self._structure = jax.tree.structure(tuple(result))
+        self.outputs, self._unchanged, changed = [], {}, []
+        for i, ((keys, new), old) in enumerate(zip(updates + new_state, olds, strict=True)):
+            if new is old or not _is_numeric(new):
+                self._unchanged[i] = new
+                continue
+            new = jnp.asarray(new)
+            changed.append(new)
+            self.outputs.append(_Output(keys, jax.ShapeDtypeStruct(new.shape, new.dtype), old))
+        return changed
 
     def rebuild(self, outputs: Sequence[Any]) -> tuple[Any, Any]:
-        """Puts the jaxpr's outputs back into `(updates, state)`."""
+        """Puts the results of a call back into `(updates, state)`."""
         rest = iter(outputs)
         count = self._structure.num_leaves
-        values = [self._fixed[i] if i in self._fixed else next(rest) for i in range(count)]
+        values = [self._unchanged[i] if i in self._unchanged else next(rest) for i in range(count)]
         return jax.tree.unflatten(self._structure, values)
 
 
@@ -129,53 +130,77 @@ def _is_numeric(x: Any) -> bool:
     return isinstance(x, int | float | complex)
 
 
-def _owner(keys: Keys, value: Any, leaves: dict[Keys, Leaf]) -> Leaf | None:
-    """The leaf that has this value's shape, and whose path is the longest ending of its path."""
-    for start in range(len(keys) + 1):
-        leaf = leaves.get(keys[start:])
-        if leaf is not None and leaf.shape == value.shape:
-            # The empty path of a bare scalar parameter also ends that of a shared count.
-            is_count = not leaf.keys and not jnp.issubdtype(value.dtype, jnp.inexact)
-            return None if is_count else leaf
-    return None
+def _gates(
+    flat: _FlatUpdate,
+    rows: Rows,
+    skip_step: jax.Array | None,
+    skip_leaf: Callable[[Leaf], jax.Array] | None,
+) -> list[Gate]:
+    """A gate for each output, which closes when the step, or the leaf that owns it, is skipped."""
+    if skip_leaf is None:
+        return [Gate(skip_step, out.old) for out in flat.outputs]
+    closed = {leaf.keys: skip_leaf(leaf) for leaf in rows.leaves}
+    if skip_step is not None:
+        closed = {keys: own | skip_step for keys, own in closed.items()}
+    of_updates, of_state = {leaf.keys: leaf for leaf in rows.leaves}, find_owners(flat.state, rows)
+
+    def gate(out: _Output) -> Gate:
+        leaf = (of_updates if out.old is None else of_state).get(out.keys)
+        is_owned = leaf is not None and leaf.shape == out.type.shape
+        return Gate(closed[leaf.keys] if leaf and is_owned else skip_step, out.old)
+
+    return [*map(gate, flat.outputs)]
 
 
-def _cast_like(old: Any, new: Any) -> jax.Array:
-    """An optimizer may widen its state at the first step, and a skipped step must do so too."""
-    old = jnp.asarray(old)
-    old = old if old.dtype == new.dtype else old.astype(new.dtype)
-    return old if old.shape == new.shape else jnp.broadcast_to(old, new.shape)
+def _skip_plainly(flat: _FlatUpdate, rows: Rows, skips: Skips) -> list[Any]:
+    def run() -> list[Any]:
+        values = flat(*flat.inputs)
+        gates = _gates(flat, rows, None, skips.leaf)
+        return [gate(value) for gate, value in zip(gates, values, strict=True)]
+
+    def stand_still() -> list[Any]:
+        # Zeros made from a gradient are sharded as it is, and both branches must agree on that.
+        like = {keys: x for keys, x in flatten_with_keys(flat.gradients) if _is_numeric(x)}
+        return [
+            jnp.zeros_like(like.get(keys, new), new.dtype, new.shape)
+            if old is None
+            else cast_like(old, new)
+            for keys, new, old in flat.outputs
+        ]
+
+    is_known = not isinstance(skips.step, jax.core.Tracer)
+    if is_known and (skips.step is None or not skips.step):
+        # Outside `jit`, a `lax.cond` would be compiled anew at every step.
+        return run()
+    if not flat.outputs:
+        jax.eval_shape(lambda: flat(*flat.inputs))
+    return stand_still() if is_known else jax.lax.cond(skips.step, stand_still, run)
 
 
-@jax.jit
-def _select(skip: jax.Array, old: Any, new: jax.Array) -> jax.Array:
-    return jnp.where(
-        skip, jnp.zeros_like(new, shape=()) if old is None else _cast_like(old, new), new
-    )
+def _any_spoiled(values: Sequence[Any], flat: _FlatUpdate, rows: Rows) -> Any:
+    """Whether an update, or a part of the state that was finite, holds a NaN or Inf."""
+    owners = find_owners(flat.state, rows)
+    spoiled = False
+    for new, (keys, _, old) in zip(values, flat.outputs, strict=True):
+        if not has_norm(new):
+            continue
+        # Line searches write Inf into scalars of their own on purpose, to mean "none".
+        may_be_inf = old is not None and not new.ndim and keys not in owners
+        bad = jnp.isnan(new) if may_be_inf else ~jnp.isfinite(new)
+        spoiled |= (bad if old is None else bad & jnp.isfinite(cast_like(old, new))).any()
+    return spoiled
 
 
-def _gate(skip: jax.Array | None, old: Any) -> Gate:
-    return lambda new: new if skip is None else _select(skip, old, new)
+_warned: set[str] = set()
 
 
-def _evaluate(
-    closed: Any, inputs: Sequence[Any], gates: Sequence[Gate], update_count: int
-) -> list[Any]:
-    """Runs a jaxpr with a gate on each output. State outputs are gated where they are defined."""
-    jaxpr = closed.jaxpr
-    state_vars = [
-        (var, i) for i, var in enumerate(jaxpr.outvars) if i >= update_count and not is_literal(var)
-    ]
-    uses = collections.Counter(var for var, _ in state_vars)
-    early = {var: i for var, i in state_vars if uses[var] == 1}
-
-    def apply(eqn: Any, operands: list[Any]) -> list[Any]:
-        results = zip(eqn.outvars, run_equation(eqn, operands), strict=True)
-        return [gates[early[var]](x) if var in early else x for var, x in results]
-
-    gated = {early[var] for eqn in jaxpr.eqns for var in eqn.outvars if var in early}
-    return [x if i in gated else gates[i](x) for i, x in enumerate(evaluate(closed, inputs, apply))]
-
-
-def _has_while(jaxpr: Any) -> bool:
-    return any(eqn.primitive.name == "while" for inner in walk(jaxpr) for eqn in inner.eqns)
+def _warn_once(obstacle: str) -> None:
+    if obstacle not in _warned:
+        _warned.add(obstacle)
+        warnings.warn(
+            f"The guard cannot use its fast skip with this optimizer on jax {jax.__version__} "
+            f"({obstacle}). It uses a plain skip, which protects the run just as well, but is "
+            "slower and copies the optimizer's state. A newer optax_gradguard may mend this.",
+            RuntimeWarning,
+            stacklevel=4,
+        )

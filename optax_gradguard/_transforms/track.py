@@ -7,7 +7,7 @@ import optax
 from optax_gradguard._core.checks import require_state
 from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.rows import Rows
-from optax_gradguard._core.state import GuardState, TrackState
+from optax_gradguard._core.state import TrackState
 from optax_gradguard._jax.devices import AxisName
 from optax_gradguard._measure.bounds import Bound
 from optax_gradguard._transforms.monitor import Monitor
@@ -29,7 +29,8 @@ def track_grad_norms(
         ord: The order of the vector norm: a real number of at least 1, `inf`, or `"fro"` for 2.
         min_norm: A leaf strictly below this bound is flagged as vanishing. A bound is None, a
             number, a schedule, `adaptive(...)`, or a dict from pattern to one of those.
-        max_norm: A leaf strictly above this bound is flagged as exploding.
+        max_norm: A leaf strictly above this bound is flagged as exploding. Unless this is None, so
+            is one whose square overflows its dtype.
         stacked: A pattern for leaves whose first axis counts layers. Each layer is then
             measured and judged alone.
         history: How many past steps to keep for `read_history`.
@@ -47,7 +48,9 @@ def track_grad_norms(
         >>> gg.read_norms(opt_state)
         {"['w']": 5.0}
     """
-    monitor = Monitor(ord, min_norm, max_norm, stacked, history, axis_name)
+    monitor = Monitor(
+        ord, min_norm, max_norm, stacked, history, axis_name, judges_overflow=max_norm is not None
+    )
 
     if signal not in ("gradient", "update", "weight", None):
         raise ValueError(f"`signal` must be 'gradient', 'update' or 'weight'; got {signal!r}.")
@@ -63,7 +66,7 @@ def track_grad_norms(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, Any]:
         del extra_args
-        require_state(state, TrackState | GuardState, "the `init` of `track_grad_norms`")
+        require_state(state, TrackState, "the `init` of `track_grad_norms`")
         return updates, monitor.record(state, monitor.inspect(updates, state, params), describe)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -101,8 +101,9 @@ def test_the_wrong_state_is_refused():
 
 
 def test_the_tracker_refuses_another_optimizers_state():
-    with pytest.raises(TypeError, match="not what the `init` of `track_grad_norms` made"):
-        gg.track_grad_norms().update(PARAMS, optax.adam(0.1).init(PARAMS))
+    for other in (optax.adam(0.1), gg.guard_anomalous_norms(optax.adam(0.1))):
+        with pytest.raises(TypeError, match="not what the `init` of `track_grad_norms` made"):
+            gg.track_grad_norms().update(PARAMS, other.init(PARAMS))
 
 
 def test_axis_name_needs_shard_map():

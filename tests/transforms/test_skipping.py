@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,6 +83,21 @@ def test_skip_leaf_holds_only_that_leafs_moments():
     adam = state.inner_state[0]
     assert adam.count == 2
     assert_trees_all_close(adam.mu, {"a": arrays(w=0.19), **arrays(w=0.1)})
+
+
+Pair = collections.namedtuple("Pair", "weight mu")
+Layer = collections.namedtuple("Layer", "weight")
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_skip_leaf_tells_a_leaf_called_mu_from_adams_mu(masked):
+    grads = Pair(jnp.array([1, np.nan]), Layer(jnp.ones(2)))
+    adam = optax.masked(optax.adam(0.1), Pair(True, False)) if masked else optax.adam(0.1)
+    tx = gg.guard_anomalous_norms(adam, action="skip_leaf")
+    _, state, _ = scan_updates(tx, jax.tree.map(lambda x: x[0], grads), grads)
+    chained = state.inner_state.inner_state if masked else state.inner_state
+    moments = jax.tree.leaves(chained[0].mu)
+    assert moments == pytest.approx([0.1] if masked else [0.1, 0.19])
 
 
 def test_the_count_is_no_moment_of_a_bare_scalar():
