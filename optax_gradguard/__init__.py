@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from optax_gradguard import debug
+from optax_gradguard._core.model_guard_state import ModelGuardState
+from optax_gradguard._core.stabilize_state import StabilizeState
 from optax_gradguard._core.state import GuardState, TrackState
 from optax_gradguard._core.statistics import StatsState
 from optax_gradguard._diagnosis.diagnosis import Diagnosis, diagnose
@@ -48,8 +50,10 @@ __all__ = [
     "GradStats",
     "GuardState",
     "History",
+    "ModelGuardState",
     "NanOrigin",
     "Report",
+    "StabilizeState",
     "StatsState",
     "StuckError",
     "TrackState",

@@ -4,13 +4,12 @@ from tests.support import finish, start_python
 # Programs depend on these: a name may be added, but never removed.
 PUBLIC = {
     gg: """
-        Diagnosis Finding GradDiagnostics GradStats GuardState History NanOrigin Report StatsState
-        StuckError TrackState adaptive compute_grad_report debug diagnose
-        find_nan_origin find_state flag_anomalous_norms grad_norms guard_anomalous_norms
-        guard_model_state
-        load_history metrics observe_nonfinite plots profile_call read_flagged read_history
-        read_norms read_report read_reports read_stats resume_gently select_by_path stabilize
-        track_grad_norms track_grad_stats writers
+        Diagnosis Finding GradDiagnostics GradStats GuardState History ModelGuardState NanOrigin
+        Report StabilizeState StatsState StuckError TrackState adaptive compute_grad_report debug
+        diagnose find_nan_origin find_state flag_anomalous_norms grad_norms guard_anomalous_norms
+        guard_model_state load_history metrics observe_nonfinite plots profile_call read_flagged
+        read_history read_norms read_report read_reports read_stats resume_gently select_by_path
+        stabilize track_grad_norms track_grad_stats writers
     """,
     gg.metrics: """
         BaseProgressBar JSONProgressBar LossMetrics MetricsColumn MetricsHistogram MetricsTracker
@@ -22,7 +21,7 @@ PUBLIC = {
         plot_gradient_ratio_heatmap plot_norm_heatmap plot_norms plot_summary_statistics
         plot_vanishing_over_time
     """,
-    gg.writers: "JsonlWriter TensorBoardWriter load_history stream",
+    gg.writers: "JsonlWriter StreamState TensorBoardWriter load_history stream",
     gg.debug: "NanOrigin find_nan_origin observe_nonfinite profile_call",
 }
 

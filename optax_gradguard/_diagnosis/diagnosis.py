@@ -27,7 +27,7 @@ _VERDICTS = {
     "unknown": "bold",
     "healthy": "bold green",
 }
-# A rule dates a finding by stretches, so a cause may be seen this share of the run after its symptom.
+# Findings are dated by stretches, so a cause may show this share of the run after its symptom.
 _SLACK = 0.1
 
 

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from optax_gradguard._core.manifest import has_tag, read_manifest
+from optax_gradguard._core.model_guard_state import ModelGuardState
+from optax_gradguard._core.stabilize_state import StabilizeState, UpdateRecord, UpdateTotals
 from optax_gradguard._core.state import GuardState, Interventions, Ledger, Ring, TrackState
 from optax_gradguard._core.statistics import StatsState
 from optax_gradguard._core.stream_state import StreamState
@@ -27,17 +29,25 @@ class Kind(NamedTuple):
 
 
 _NORM_PARTS = {"ledger": Ledger, "ring": Ring, "interventions": Interventions}
+_UPDATE_PARTS = {"latest": UpdateRecord, "ring": UpdateRecord, "totals": UpdateTotals}
 KINDS = {
     "guard": Kind(GuardState, _NORM_PARTS, wraps="inner_state"),
     "track": Kind(TrackState, _NORM_PARTS),
     "stats": Kind(StatsState),
+    "model_state": Kind(ModelGuardState, _NORM_PARTS),
+    "stabilize": Kind(StabilizeState, _UPDATE_PARTS, wraps="guard_state"),
     "stream": Kind(StreamState, wraps="inner_state"),
 }
-_WRAPPERS = ("stream",)
+_WRAPPERS = ("stabilize", "stream")
 _KIND_OF_CLASS = {kind.cls: name for name, kind in KINDS.items()}
 # A manifest of 0.1.0 names no kind, and neither does one of all zeros. Each of these fields is in
 # the stored format of one kind, and of none that comes after it here.
-_KIND_OF_FIELD = {"interventions": "guard", "ledger": "track", "measured_at": "stats"}
+_KIND_OF_FIELD = {
+    "guard_state": "stabilize",
+    "interventions": "guard",
+    "ledger": "track",
+    "measured_at": "stats",
+}
 
 
 class Found(NamedTuple):
@@ -74,7 +84,8 @@ def find_states(tree: Any) -> list[Found]:
 def main_state(states: Sequence[Found]) -> Found | None:
     """The state that is meant if none is named: a single guard, or the only one there is."""
     guards = [found for found in states if found.kind == "guard"]
-    return (guards or states)[0] if len(guards or states) == 1 else None
+    first = guards or [found for found in states if found.kind != "model_state"] or states
+    return first[0] if len(first) == 1 else None
 
 
 def only_one(states: Sequence[Found], maker: str) -> Found:

@@ -7,7 +7,7 @@ import numpy as np
 
 from optax_gradguard._run.history import History, measured, tally
 from optax_gradguard._run.run import Branch, Gap
-from optax_gradguard._run.totals import Key, Totals
+from optax_gradguard._run.totals import Key, Totals, faults_in
 
 
 def carried_over(totals: Totals, paths: tuple[str, ...]) -> Totals:
@@ -31,7 +31,7 @@ def carried_over(totals: Totals, paths: tuple[str, ...]) -> Totals:
 def follows_from(later: Totals, earlier: Totals, recorded: Counter[Key]) -> bool:
     """Whether a state could have gone from some totals, through what was recorded, to others."""
     covered = {None, *later.paths}
-    least = earlier.counts + recorded
+    least = faults_in(earlier.counts + recorded)
     if any(n > later.counts[key] for key, n in least.items() if key[1] in covered):
         return False
     known = {None, *earlier.paths}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optax_gradguard._run.history import NAN_SCALAR, STATISTICS, History, happened, measured, tally
-from optax_gradguard._run.totals import Key, Totals
+from optax_gradguard._run.totals import Key, Totals, faults_in
 
 _REMEMBERED_STEPS = 10_000
 # If each of a writer's first steps comes twice, up to this many, two optimizers share a name.
@@ -109,7 +109,10 @@ class Progress:
             back = steps[unlike[0]] if unlike else steps[last] + 1
         elif not unlike and (totals := _totals_at(history, steps[last])):
             # Another state has come to the same step with the same norms, but other counts.
-            back = None if self._counts in (None, totals.counts) else steps[last]
+            is_other = self._counts is not None and faults_in(self._counts) != faults_in(
+                totals.counts
+            )
+            back = steps[last] if is_other else None
         self._refuse_twins(steps[last], back is not None)
         if not unlike and back is None:
             return set(), None

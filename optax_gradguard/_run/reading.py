@@ -1,6 +1,7 @@
 """From an optimizer state to a `Report` or a `History`."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +10,12 @@ import numpy as np
 from optax_gradguard._core.state import GuardState, Interventions, TrackState
 from optax_gradguard._run.fetching import Index, choose_member, fetch
 from optax_gradguard._run.finding import Found, find_states, main_state, only_one
-from optax_gradguard._run.history import History
+from optax_gradguard._run.history import History, nonfinite_scalars
 from optax_gradguard._run.recorded import checked_manifest, history_of
 from optax_gradguard._run.report import Report
 
 NormState = TrackState | GuardState
-MAKERS = "`track_grad_norms` or `guard_anomalous_norms`"
+MAKERS = "`track_grad_norms`, `guard_anomalous_norms` or `stabilize`"
 
 
 def _norm_states(opt_state: Any) -> list[Found]:
@@ -134,7 +135,7 @@ def report_of(found: Found, arrays: Mapping[str, Any], source: str | None = None
         vanishing=by_path(norms, state.vanishing_mask),
         nonfinite=by_path(norms, state.nonfinite_mask),
         bounds=by_path(upper, np.isfinite(upper)) if step else {},
-        global_norm=float(state.global_norm),
+        global_norm=float(latest.global_norm[0]),
         skipped=bool(getattr(state, "step_skipped", False)),
         total_skips=int(done.total_skips),
         skip_streak=int(done.skip_streak),
@@ -146,6 +147,8 @@ def report_of(found: Found, arrays: Mapping[str, Any], source: str | None = None
         },
         first_nonfinite=by_path(state.ledger.first_nonfinite),
         signal=latest.signal,
+        nonfinite_loss=bool(nonfinite_scalars(latest, "loss").any()),
+        **_update_fields(latest, arrays.get("stabilize")),
         _latest=dataclasses.replace(latest, source=source),
         _lower_bounds=by_path(lower, state.vanishing_mask),
         _actions=by_path(done.actions),
@@ -153,3 +156,23 @@ def report_of(found: Found, arrays: Mapping[str, Any], source: str | None = None
         _last_blamed=by_path(done.last_blamed),
         _ord=manifest.ord,
     )
+
+
+def _update_fields(latest: History, state: Any) -> dict[str, Any]:
+    """The fields of a `Report` that only `stabilize` fills."""
+
+    def by_path(values: Any, mark: str | None = None) -> dict[str, Any]:
+        if state is None or not latest.steps[0]:
+            return {}
+        entries = zip(latest.paths, values(state).tolist(), strict=False)
+        marked = np.ones(len(latest.paths), bool) if mark is None else latest.signals[mark][0]
+        return dict(itertools.compress(entries, marked))
+
+    return {
+        "weight_norms": by_path(lambda x: x.latest.weight_norms),
+        "update_ratios": by_path(lambda x: x.latest.update_ratios),
+        "limited": by_path(lambda x: x.latest.asked_ratios, "update/limited"),
+        "nonfinite_updates": by_path(lambda x: x.totals.nonfinite, "update/nonfinite"),
+        "diverged": state is not None and bool(state.latest.diverged),
+        "rollbacks": 0 if state is None else int(state.totals.rollbacks),
+    }

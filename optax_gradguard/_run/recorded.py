@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from optax_gradguard._core.manifest import Conduct, Manifest, read_manifest
-from optax_gradguard._core.state import Action, Ring, Verdict
+from optax_gradguard._core.state import Action, Ring, Verdict, loss_was_nonfinite
 from optax_gradguard._run.finding import Found
 from optax_gradguard._run.history import UNKNOWN_ACTION, History, with_events, with_scalar
+from optax_gradguard._run.report import joint_norm
 from optax_gradguard._run.totals import SKIPS, Key, Totals, by_leaf
+from optax_gradguard._run.updates import with_updates
 
 _ONLY_FLAGS = Conduct("flag", "flag")
 
@@ -41,12 +43,14 @@ def history_of(found: Found, arrays: Mapping[str, Any], *, latest_only: bool = F
     if found.kind != "track" and len(ring.steps) and ring.steps[-1] == step:
         actions[-1] = state.interventions.actions[:width]
         clipped[-1] = state.interventions.globally_clipped
+    bad_loss, global_norm = loss_was_nonfinite(ring.global_norm), ring.global_norm.copy()
+    global_norm[bad_loss] = [joint_norm(step, manifest.ord) for step in norms[bad_loss]]
     history = History(
         steps=ring.steps.astype(np.int64),
         paths=manifest.paths,
         norms=norms,
         verdicts=verdicts,
-        global_norm=ring.global_norm,
+        global_norm=global_norm,
         skipped=ring.skipped,
         bounds=bounds,
         stacked=manifest.stacked,
@@ -54,7 +58,10 @@ def history_of(found: Found, arrays: Mapping[str, Any], *, latest_only: bool = F
         actions=actions,
         _totals=_totals(state, manifest.paths, conduct),
     )
-    return with_events(history, global_clip=clipped)
+    history = with_events(history, global_clip=clipped, nonfinite_loss=bad_loss)
+    if "stabilize" in arrays:
+        return with_updates(history, arrays["stabilize"], latest_only=latest_only)
+    return history
 
 
 def with_streamed_losses(history: History, stream: Any) -> History:

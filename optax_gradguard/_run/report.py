@@ -12,7 +12,7 @@ from optax_gradguard._core.patterns import Pattern, matcher
 from optax_gradguard._core.state import Action
 from optax_gradguard._run.history import History, happened
 from optax_gradguard._run.ranking import worst_first
-from optax_gradguard._run.scalars import scalar_names, scalar_prefix
+from optax_gradguard._run.scalars import scalar_names, scalar_prefix, signal_prefix
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._text.numbers import count_of
 from optax_gradguard._text.table import Table, as_rich
@@ -24,7 +24,12 @@ DONE = {
     Action.SKIP_LEAF: "leaf skipped",
     Action.SKIP_STEP: "step skipped",
 }
-_COLOURS = {"nonfinite": "bold red", "exploding": "yellow", "vanishing": "cyan"}
+_COLOURS = {
+    "nonfinite": "bold red",
+    "nonfinite update": "bold red",
+    "exploding": "yellow",
+    "vanishing": "cyan",
+}
 _MOST_LINES = 10
 
 
@@ -60,6 +65,15 @@ class Report:
         counts: For each leaf, how often it was `"exploding"`, `"vanishing"` and `"nonfinite"`.
         first_nonfinite: The step at which a leaf first held a NaN or Inf, for those that did.
         signal: What the norms are of, as in `History`.
+        nonfinite_loss: Whether this step's `value=` was NaN or Inf.
+        weight_norms: The norm of each leaf's weights. This and the rest come from `stabilize`,
+            and are empty, false or 0 without it.
+        update_ratios: The norm of each leaf's update, after the limit, over that of its weights.
+        limited: For the leaves that the limit held back, the ratio that the optimizer asked for.
+        nonfinite_updates: For the leaves in which the optimizer made a NaN or Inf at this step,
+            how often it has done so.
+        diverged: Whether the loss has risen above the run's best and stayed there.
+        rollbacks: Rollbacks since `init`.
 
     Examples:
         >>> tx = gg.guard_anomalous_norms(max_norm=1.0)
@@ -84,6 +98,13 @@ class Report:
     counts: dict[str, dict[str, int]]
     first_nonfinite: dict[str, int]
     signal: str
+    nonfinite_loss: bool
+    weight_norms: dict[str, float]
+    update_ratios: dict[str, float]
+    limited: dict[str, float]
+    nonfinite_updates: dict[str, int]
+    diverged: bool
+    rollbacks: int
     _latest: History = dataclasses.field(compare=False)
     _lower_bounds: dict[str, float]
     _actions: dict[str, int]
@@ -93,8 +114,8 @@ class Report:
 
     @property
     def flagged(self) -> dict[str, float]:
-        """The norms of the leaves that have any verdict."""
-        flagged = self.exploding | self.vanishing | self.nonfinite
+        """The norms of the leaves that have any verdict, or a NaN or Inf in their update."""
+        flagged = {*self.exploding, *self.vanishing, *self.nonfinite, *self.nonfinite_updates}
         return {path: norm for path, norm in self.norms.items() if path in flagged}
 
     def select(self, pattern: Pattern) -> "Report":
@@ -111,12 +132,14 @@ class Report:
         """Gives one norm for each named pattern: that of its leaves as one vector."""
         if not isinstance(groups, Mapping):
             raise TypeError(f"`groups` must be a dict from name to pattern; got {groups!r}.")
-        return {name: self.select(pattern)._joint_norm() for name, pattern in groups.items()}
+        parts = {name: [*self.select(pattern).norms.values()] for name, pattern in groups.items()}
+        return {name: joint_norm(norms, self._ord) for name, norms in parts.items()}
 
     def to_scalars(self, prefix: str = "grad") -> dict[str, float]:
         """Flattens the report, with distinct keys that TensorBoard, W&B and MLflow all accept.
 
-        The leaf `.blocks[0].weight` becomes `grad/norm/blocks.0.weight`.
+        The leaf `.blocks[0].weight` becomes `grad/norm/blocks.0.weight`. What `stabilize` adds
+        is under `weight/` and `update/`.
         """
         totals = {
             "global_norm": self.global_norm,
@@ -130,7 +153,15 @@ class Report:
         names = scalar_names(tuple(self.norms))
         leaves = {f"norm/{names[path]}": norm for path, norm in self.norms.items()}
         start = scalar_prefix(prefix)
-        return {start + key: float(value) for key, value in (totals | leaves).items()}
+        values = {start + key: value for key, value in (totals | leaves).items()}
+        if self.weight_norms:
+            weight, update = signal_prefix(start, "weight"), signal_prefix(start, "update")
+            values |= {f"{weight}norm/{names[path]}": x for path, x in self.weight_norms.items()}
+            values |= {f"{update}ratio/{names[path]}": x for path, x in self.update_ratios.items()}
+            values[f"{update}num_limited"] = len(self.limited)
+            values[f"{update}num_nonfinite"] = len(self.nonfinite_updates)
+            values |= {f"{update}diverged": self.diverged, f"{update}rollbacks": self.rollbacks}
+        return {key: float(value) for key, value in values.items()}
 
     def raise_if_stuck(self, max_streak: int = 50) -> None:
         """Raises `StuckError` if a leaf was skipped or zeroed `max_streak` steps in a row."""
@@ -152,27 +183,31 @@ class Report:
             tuple(blamed),
         )
 
-    def _joint_norm(self) -> float:
-        norms = np.array(list(self.norms.values()), np.float64)
-        peak = float(norms.max(initial=0))
-        if peak == 0 or not math.isfinite(peak):
-            return peak
-        return peak * float(np.linalg.norm(norms / peak, self._ord))
+    def _verdicts(self) -> dict[str, Mapping[str, Any]]:
+        found = self.nonfinite, self.nonfinite_updates, self.exploding, self.vanishing
+        return dict(zip(_COLOURS, found, strict=True))
 
     def _headline(self) -> str:
         leaves = count_of(len(self.norms), "leaf", "leaves")
         if self.step == 0:
             return f"step 0: no update yet, {leaves}"
-        verdicts = [f"{len(found)} {name}" for name in _COLOURS if (found := getattr(self, name))]
+        verdicts = [f"{len(found)} {name}" for name, found in self._verdicts().items() if found]
         norm = (
             "global norm" if self.signal == "gradient" else f"{self.signal.replace('_', ' ')} norm"
         )
         text = f"step {self.step}: {norm} {self.global_norm:.3g}, "
         text += f"{', '.join(verdicts) or 'none flagged'} of {leaves}"
+        text += "; the loss was NaN or Inf" if self.nonfinite_loss else ""
         if self.skipped:
             text += f"; step skipped ({self.skip_streak} in a row, {self.total_skips} in all)"
         elif self.total_skips:
             text += f"; {self.total_skips} skipped earlier"
+        if self.limited:
+            text += (
+                f"; {len(self.limited)} {'over the limit' if self._latest._dry_run else 'limited'}"
+            )
+        text += "; the loss has diverged" if self.diverged else ""
+        text += f"; {count_of(self.rollbacks, 'rollback')}" if self.rollbacks else ""
         return text + (
             "; clipped to max_global_norm" if happened(self._latest, "global_clip").any() else ""
         )
@@ -187,7 +222,9 @@ class Report:
         with np.errstate(all="ignore"):
             excess = norms / [self.bounds.get(path, 0) for path in paths]
             order = worst_first(
-                nonfinite=[path in self.nonfinite for path in paths],
+                nonfinite=[
+                    path in self.nonfinite or path in self.nonfinite_updates for path in paths
+                ],
                 exploding=np.where([path in self.exploding for path in paths], excess, 0),
                 vanishing=np.where([path in self.vanishing for path in paths], 1 / norms, 0),
                 sizes=np.zeros(len(paths)) if flagged else norms,
@@ -200,9 +237,11 @@ class Report:
         return Table(self._headline(), lines, styles, note if rest > 0 else "")
 
     def _line(self, path: str) -> tuple[str, str, str, str, str]:
-        verdict = next((name for name in _COLOURS if path in getattr(self, name)), "")
+        verdict = next((name for name, found in self._verdicts().items() if path in found), "")
         bound = (self._lower_bounds if verdict == "vanishing" else self.bounds).get(path)
         action = Action.SKIP_STEP if self.skipped else Action(self._actions.get(path, 0))
+        if verdict == "nonfinite update" and not self._latest._dry_run:
+            action = Action.ZERO
         return (
             list_paths([path]),
             f"{self.norms[path]:.3g}",
@@ -225,6 +264,15 @@ class Report:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def joint_norm(norms: Any, ord: float) -> float:
+    """The norm of some leaves as one vector, given the norm of each."""
+    norms = np.array(norms, np.float64)
+    peak = float(norms.max(initial=0))
+    if peak == 0 or not math.isfinite(peak):
+        return peak
+    return peak * float(np.linalg.norm(norms / peak, ord))
 
 
 def as_history(report: Report) -> History:

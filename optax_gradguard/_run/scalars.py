@@ -38,3 +38,10 @@ def scalar_prefix(prefix: str) -> str:
             f"dots or slashes between them, as in 'train/grad'; got {prefix!r}."
         )
     return prefix.rstrip("/") + "/"
+
+
+def signal_prefix(prefix: str, signal: str) -> str:
+    """What the keys of a signal start with: such as `update/`, in place of the default `grad/`."""
+    if signal == "gradient":
+        return prefix
+    return f"{'' if prefix == 'grad/' else prefix}{signal}/"

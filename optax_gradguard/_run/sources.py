@@ -1,7 +1,7 @@
 """All that a tree of states knows: a history for each state in it, and for each member."""
 
 import dataclasses
-import os
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from optax_gradguard._run.recorded import history_of, with_streamed_losses
 from optax_gradguard._run.report import Report
 from optax_gradguard._run.run import Run, Source
 from optax_gradguard._run.stats import GradStats, stats_history, stats_of
+
+_KINDS_IN_ORDER = ("guard", "track", "model_state", "stats")
 
 
 class Reading(NamedTuple):
@@ -99,7 +101,7 @@ def readings_of(states: Sequence[Found], fetched: Sequence[Mapping[str, Any]]) -
 
 def main_first(states: Sequence[Found]) -> list[Found]:
     """Guards of gradients first, then the other states that take norms, then statistics."""
-    return sorted(states, key=lambda found: (found.kind != "guard", found.kind == "stats"))
+    return sorted(states, key=lambda found: _KINDS_IN_ORDER.index(found.kind))
 
 
 def _batch(found: Found, arrays: Mapping[str, Any]) -> tuple[int, ...]:
@@ -142,4 +144,5 @@ def _names(states: Sequence[Found], fetched: Sequence[Mapping[str, Any]]) -> lis
 
 
 def _shared_keys(one: Found, other: Found) -> int:
-    return len(os.path.commonprefix([list(map(str, found.keys)) for found in (one, other)]))
+    pairs = zip(one.keys, other.keys, strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))

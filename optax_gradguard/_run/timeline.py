@@ -9,7 +9,7 @@ from typing import NamedTuple
 from optax_gradguard._run.gaps import find_gaps, follows_from
 from optax_gradguard._run.history import History
 from optax_gradguard._run.run import Branch, Turn
-from optax_gradguard._run.totals import DATED_MARKS, SKIPS, Key, Totals
+from optax_gradguard._run.totals import DATED_MARKS, SKIPS, Key, Totals, faults_in
 
 Count = Callable[[Sequence[int]], Counter[Key]]
 """Counts the marks and events of some records, given by their numbers."""
@@ -138,8 +138,8 @@ class _Timeline:
         if stamp.totals is None:
             return False
         known = self._counted_before(self._position(visit.step) + 1)
-        has_more = visit.totals is not None and stamp.totals.counts != visit.totals.counts
-        return has_more or not follows_from(stamp.totals, known, Counter())
+        has_more = visit.totals is not None and faults_in(stamp.totals.counts - visit.totals.counts)
+        return bool(has_more) or not follows_from(stamp.totals, known, Counter())
 
     def _position(self, step: int) -> int:
         if not self.visits or self.visits[-1].step < step:

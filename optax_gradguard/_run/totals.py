@@ -23,6 +23,11 @@ def by_leaf(mark: str, paths: tuple[str, ...], values: np.ndarray) -> dict[Key, 
     return {(mark, paths[i]): n for i, n in zip(rows.tolist(), values[rows].tolist(), strict=True)}
 
 
+def faults_in(counts: Counter[Key]) -> Counter[Key]:
+    """The counts that only a step can change. `resume_gently` counts its rollback between two."""
+    return Counter({key: n for key, n in counts.items() if key != ROLLBACKS})
+
+
 @dataclasses.dataclass(frozen=True)
 class Totals:
     """A state's counts up to and including `step`. A count of zero is left out.

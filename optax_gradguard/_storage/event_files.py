@@ -57,7 +57,9 @@ class EventFolder:
                     break
                 if event.session_log.status == self._events.SessionLog.START:
                     values = {step: x for step, x in values.items() if step < event.step}
-                values |= {event.step: x.simple_value for x in event.summary.value if x.tag == tag}
+                values.update(
+                    (event.step, x.simple_value) for x in event.summary.value if x.tag == tag
+                )
         return values
 
     def close(self) -> None:

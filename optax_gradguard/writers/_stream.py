@@ -121,6 +121,9 @@ def _faults(states: Sequence[Found]) -> jax.Array:
         for name in ("nonfinite_mask", "exploding_mask", "step_skipped"):
             if hasattr(found.state, name):
                 faults.append(jnp.any(getattr(found.state, name)))
+        if (stabilized := found.wrappers.get("stabilize")) is not None:
+            latest = stabilized.latest
+            faults += [latest.nonfinite.any(), latest.diverged, latest.rolled_back_to > 0]
     return jnp.stack(faults)
 
 

@@ -8,15 +8,15 @@ import jax
 import numpy as np
 
 from optax_gradguard._measure.histograms import MetricsHistogram
-from optax_gradguard._run.history import VERDICTS, History
+from optax_gradguard._run.history import VERDICTS, History, happened
 from optax_gradguard._run.progress import Entry, indices_with_norms
-from optax_gradguard._run.scalars import scalar_names, scalar_prefix
+from optax_gradguard._run.scalars import scalar_names, scalar_prefix, signal_prefix
 from optax_gradguard._run.sources import Reading
-from optax_gradguard._run.totals import SKIPS
+from optax_gradguard._run.totals import ROLLBACKS, SKIPS
 from optax_gradguard._storage.event_files import EventFolder, require_tensorboard
 from optax_gradguard.writers._writer import Batch, Item, Writer
 
-_DEFAULT_PREFIX = "grad/"
+_PLOTTED = ("weight/norm", "update/ratio")
 
 
 class TensorBoardWriter(Writer):
@@ -89,10 +89,7 @@ class TensorBoardWriter(Writer):
                 folder.add(int(history.steps[-1]), histograms)
 
     def _start(self, signal: str) -> str:
-        """What the tags of a signal start with: `update/` in place of the default `grad/`."""
-        if signal == "gradient":
-            return self._prefix
-        return f"{'' if self._prefix == _DEFAULT_PREFIX else self._prefix}{signal}/"
+        return signal_prefix(self._prefix, signal)
 
     def _signals(self, history: History, entry: Entry) -> dict[str, float]:
         values: dict[str, float] = {}
@@ -100,10 +97,15 @@ class TensorBoardWriter(Writer):
             signal, _, quantity = name.partition("/")
             if table.dtype == bool:
                 values[f"{self._start(signal)}num_{quantity}"] = float(table[entry.index].sum())
-            else:
+            elif name in _PLOTTED:
                 values |= _by_leaf(
                     self._start(signal) + quantity, history, table[entry.index], False
                 )
+        if values:
+            start, totals = self._start("update"), history._totals
+            values[f"{start}diverged"] = float(happened(history, "diverged")[entry.index])
+            if totals and totals.step == entry.step:
+                values[f"{start}rollbacks"] = totals.counts[ROLLBACKS]
         return values
 
     def _folder_for(self, item: Item, is_alone: bool) -> str:

@@ -99,7 +99,7 @@ def _held_back(case: Case) -> Iterator[Finding]:
                 "Training is held back",
                 case.step_at(case.indices[0]),
                 np.flatnonzero(median(cut) < _HELD_BACK),
-                f"{argument} leaves {number(share)} of a typical step, and the loss has not fallen.",
+                f"{argument} leaves {number(share)} of a typical step, and the loss stands still.",
                 f"Raise {argument} about {1 / max(share, 1e-30):.0e}-fold, or use its default.",
                 is_failing=True,
             )
