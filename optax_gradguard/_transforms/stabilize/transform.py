@@ -16,7 +16,8 @@ from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.stabilize_state import Memory, StabilizeState
 from optax_gradguard._jax.devices import AxisName, Shards
-from optax_gradguard._measure.movement import LeafStep, Movement, measure_movement
+from optax_gradguard._jax.recomputing import with_copier
+from optax_gradguard._measure.movement import LeafStep, Movement, is_large, measure_movement
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._transforms.guard import Optimizer, guard_anomalous_norms
 from optax_gradguard._transforms.stabilize import limit, loss_watch, moments, record
@@ -131,14 +132,18 @@ def stabilize(
                 guard_state.inner_state, inner.init(params), rows, memory.restart_moments, mend
             )
             guard_state = guard_state._replace(inner_state=renewed)
-        asked, guard_state = guard.update(updates, guard_state, params, **extra_args)
+        run_guard = functools.partial(guard.update, updates, guard_state, params, **extra_args)
+        if any(is_large(leaf.value, leaf.layers) for leaf in rows.leaves):
+            asked, guard_state, copy = with_copier(run_guard)
+        else:
+            (asked, guard_state), copy = run_guard(), lambda leaf: leaf
 
         with jax.named_scope("gradguard_measure"):
             asked_rows = Rows(asked, stacked)
             kept = moments.moments_by_leaf(guard_state.inner_state, rows)
             steps = list(map(LeafStep, weights, rows.values, asked_rows.values, kept))
             dtype = state.latest.weight_norms.dtype
-            moved = measure_movement(steps, rows.layers, dtype, axes, state.steps_seen)
+            moved = measure_movement(steps, copy, rows.layers, dtype, axes, state.steps_seen)
 
         with jax.named_scope("gradguard_judge"):
             memory, course = _judge_run(memory, params, step, loss, guard_state)
