@@ -27,6 +27,7 @@ from examples import char_transformer
 ADAMW = optax.adamw(1e-3)
 BARE = "bare AdamW"
 HAND_WRITTEN = "hand-written tree of norms"
+COMPILES = 3
 ACTIONS = ("flag", "clip", "zero", "skip_leaf", "skip_step")
 
 
@@ -37,6 +38,16 @@ def tree_of_norms() -> optax.GradientTransformation:
         lambda grads, state, params=None: (
             grads,
             jax.tree.map(lambda g: jnp.sqrt(jnp.sum(g * g)), grads),
+        ),
+    )
+
+
+def with_a_loss(tx: Any) -> optax.GradientTransformation:
+    """Passes `value=` at every step. An element of the gradient stands in for the loss."""
+    return optax.GradientTransformation(
+        tx.init,
+        lambda grads, state, params=None: tx.update(
+            grads, state, params, value=jax.tree.leaves(grads)[0].ravel()[0]
         ),
     )
 
@@ -52,6 +63,7 @@ def variants() -> dict[str, Any]:
             gg.track_grad_norms(max_norm=gg.adaptive(), history=128), ADAMW
         ),
         "guard, defaults": guard(),
+        "guard, with the loss": with_a_loss(guard()),
         **{f"{a}, fixed bound": guard(action=a, max_norm=1e3) for a in ACTIONS},
         **{f"{a}, adaptive, history=128": guard(action=a, history=128) for a in ACTIONS},
         "skip_step, max_global_norm": guard(action="skip_step", max_global_norm=1.0),
@@ -63,13 +75,16 @@ def variants() -> dict[str, Any]:
 
 
 def optimizer_steps(chosen: dict[str, Any], tree: dict[str, int], rounds: int) -> None:
-    """Prints step time, extra memory and compile time on one tree."""
+    """Prints step time, extra memory and the median compile time on one tree."""
     grads = gpt_tree(**tree)
     leaves = jax.tree.leaves(grads)
     print(f"{len(leaves)} leaves, {sum(x.nbytes for x in leaves) / 1e6:.0f} MB of gradient")
-    steps = {name: _fresh_step(tx, grads) for name, tx in chosen.items()}
-    # The bare optimizer is the unit of every compile time, so it is taken before and after.
-    unit = statistics.mean([steps[BARE].compile_seconds, _fresh_step(ADAMW, grads).compile_seconds])
+    steps, compiles = {}, {name: [] for name in chosen}
+    for _ in range(COMPILES):
+        for name, tx in chosen.items():
+            steps[name] = _fresh_step(tx, grads)
+            compiles[name].append(steps[name].compile_seconds)
+    unit = statistics.median(compiles[BARE])
     seconds = interleave(steps, rounds)
     print(f"{BARE}: step {seconds[BARE] * 1e3:.2f} ms, compile {unit:.1f} s\n")
     rows = (
@@ -77,7 +92,7 @@ def optimizer_steps(chosen: dict[str, Any], tree: dict[str, int], rounds: int) -
             name,
             f"{seconds[name] / seconds[BARE]:.2f}",
             f"{step.extra_bytes / 1e6:.2f}",
-            f"{step.compile_seconds / unit:.2f}",
+            f"{statistics.median(compiles[name]) / unit:.2f}",
         ]
         for name, step in steps.items()
         if name != BARE

@@ -12,7 +12,14 @@ import optax
 from optax_gradguard._core.checks import check_number, concrete_number
 from optax_gradguard._core.patterns import alternatives
 from optax_gradguard._core.rows import Rows
-from optax_gradguard._measure.adaptive import Adaptive, Baseline, adaptive, learn, log_bound
+from optax_gradguard._measure.adaptive import (
+    Adaptive,
+    Baseline,
+    above_noise,
+    adaptive,
+    learn,
+    log_bound,
+)
 from optax_gradguard._text.escaping import list_paths
 
 Limit = float | jax.Array | optax.Schedule | None
@@ -91,6 +98,8 @@ class Side:
         baseline = Baseline(*learned)
         log_norms = jnp.where(adapts, sign * jnp.log(norms), jnp.inf).astype(jnp.float32)
         adapted = jnp.exp(sign * log_bound(baseline, log_norms, factor).astype(norms.dtype))
+        if self.is_upper:
+            adapted = above_noise(adapted, baseline, norms)
         return (
             jnp.where(adapts, adapted, bounds),
             jnp.stack(learn(baseline, log_norms, factor, patience)),

@@ -167,15 +167,18 @@ def _as_transformation(inner: Optimizer | None) -> optax.GradientTransformationE
             "`inner` must have `init` and `update`, as optax.adam(1e-3) has (note the call); "
             f"got {inner!r}."
         )
-    if isinstance(inner, optax.GradientTransformationExtraArgs):
-        return inner
-    # `optax.MultiSteps` takes extra arguments without being of the type that says so.
+    # The type does not say what an optimizer takes: `optax.MultiSteps` takes any extra argument
+    # without being of the type for that, and SAM is of that type but refuses `value`.
     parameters = inspect.signature(inner.update).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    promises_all = isinstance(inner, optax.GradientTransformationExtraArgs)
+
+    def is_passed(name: str) -> bool:
+        return takes_all or name in parameters or (promises_all and name != "value")
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
-        taken = {k: v for k, v in extra_args.items() if takes_all or k in parameters}
-        return inner.update(updates, state, params, **taken)
+        passed = {name: value for name, value in extra_args.items() if is_passed(name)}
+        return inner.update(updates, state, params, **passed)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
