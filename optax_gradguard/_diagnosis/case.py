@@ -14,6 +14,8 @@ from optax_gradguard._text.escaping import list_paths
 
 LEAST_STEPS = 16
 """With fewer recorded steps, there is no usual level to compare anything with."""
+NOISE_FLOOR = 1e-5
+"""A gradient this far below the largest leaf's is rounding noise."""
 
 
 class Case:
@@ -84,6 +86,13 @@ class Case:
     def norm_levels(self) -> np.ndarray:
         """The median and the upper decile of each leaf's norm, by stretch."""
         return self.levels(self.history.norms, (0.5, 0.9))
+
+    @functools.cached_property
+    def live_columns(self) -> np.ndarray:
+        """The leaves whose gradient is usually more than rounding noise."""
+        levels = self.norm_levels[0]
+        is_live = levels > NOISE_FLOOR * np.fmax.reduce(levels, axis=1, keepdims=True, initial=0)
+        return np.flatnonzero(2 * is_live.sum(axis=0) > np.count_nonzero(~np.isnan(levels), axis=0))
 
     @functools.cached_property
     def loss(self) -> Trend | None:

@@ -46,6 +46,7 @@ class Trend(NamedTuple):
     """Its median."""
     noises: np.ndarray
     """The standard deviation of one value about that, taken from the differences of neighbours."""
+    first: float
     start: float
     """The median of the first three values, since a loss may fall within the first stretch."""
 
@@ -82,5 +83,6 @@ def trend_of(steps: np.ndarray, values: np.ndarray) -> Trend | None:
         steps=steps[[part.start for part in stretches]],
         levels=np.array([np.median(values[part]) for part in stretches]),
         noises=np.array(noises),
+        first=float(values[0]),
         start=float(np.median(values[:3])),
     )

@@ -59,8 +59,9 @@ def find_gaps(history: History, readings: Iterable[Totals], start: Totals) -> It
             Totals(earlier.step, earlier.paths, earlier.counts + recorded, earlier.firsts),
             totals.paths,
         )
-        if not follows_from(totals, expected, Counter()):
-            # The state was made anew without going back, so its counts began again.
+        has_other_leaves = earlier.paths not in ((), totals.paths)
+        if has_other_leaves and not follows_from(totals, expected, Counter()):
+            # The state was made anew for other leaves, so its counts began again.
             expected = Totals(earlier.step, totals.paths, recorded)
         counts = totals.counts - expected.counts
         if counts:

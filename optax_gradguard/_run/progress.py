@@ -133,6 +133,8 @@ class Progress:
             expected = self._counts + tally(history, [entries[i].index for i in places])
         self._counts, self.newest, self.paths = expected, last.step, history.paths
         if (totals := _totals_at(history, last.step)) and totals.counts != expected:
+            if expected is not None:
+                entries[places[0]] = first._replace(reached=last.step)
             entries[places[-1]] = entries[places[-1]]._replace(totals=totals)
             self._counts = totals.counts
 

@@ -163,11 +163,18 @@ class _Timeline:
             self.abandoned.append(line)
         assert line.turn is not None
         line.visits[:0] = cut
-        line.start = self._counted_before(start)
+        # Steps that only this write has told of may be of the new line alone.
+        known = start
+        while known and self._is_just_added(self.visits[known - 1]):
+            known -= 1
+        line.start = self._counted_before(known)
         came_to = min(came_to, line.turn.came_to)
         nothing_left = not any(visit.step > 0 for visit in self.visits[max(start - 1, 0) : start])
         is_restart = True if came_to <= 1 else None if nothing_left else False
         line.turn = Turn(line.turn.left_at, came_to, is_restart)
+
+    def _is_just_added(self, visit: Visit) -> bool:
+        return visit.step >= self._run_start and len(visit.records) == 1 and self._reached is not None
 
     def _last_totals(self, end: int) -> tuple[int, Totals]:
         """The latest totals before a position, and the position after them."""
@@ -185,17 +192,27 @@ class _Timeline:
         return dataclasses.replace(totals, counts=counts)
 
     def _check(self, totals: Totals) -> None:
-        """Totals that are too low for the line so far show that the run went back in a gap."""
+        """Totals that cannot follow from the line so far show that the run went back unseen."""
         end = self._position(self._run_start)
         run = self.visits[end : self._position(totals.step + 1)]
-        # With no gap, or with other leaves, the state was only made anew: see `find_gaps`.
-        after_gap = end > 0 and self.visits[end - 1].step < self._run_start - 1
+        recorded = self._recorded(run)
+        # A state that is made anew at the same step, as after a change of leaves, has not gone
+        # back. With no gap, it shows by having counted nothing but what has just been recorded.
+        is_adjacent = end > 0 and self.visits[end - 1].step == self._run_start - 1
+        is_fresh = is_adjacent and self._cutting is None and not totals.counts - recorded
         is_new = all(len(visit.records) == 1 for visit in run[:-1])
-        if after_gap and is_new and self._last_totals(end)[1].paths in ((), totals.paths):
-            recorded = self._recorded(run)
+        if is_new and not is_fresh and self._last_totals(end)[1].paths in ((), totals.paths):
 
             def is_too_far(position: int) -> bool:
-                return not follows_from(totals, self._counted_before(position), recorded)
+                if not follows_from(totals, self._counted_before(position), recorded):
+                    return True
+                # No step of this line can have had a NaN before the first that it counted.
+                start, earlier = self._last_totals(position)
+                return any(
+                    self._recorded(self.visits[start : min(self._position(step), position)])[key]
+                    for key, step in totals.firsts.items()
+                    if step > earlier.step
+                )
 
             if is_too_far(end) and not is_too_far(0):
                 fork = bisect.bisect_left(range(end + 1), True, key=is_too_far) - 1

@@ -55,6 +55,26 @@ def test_wandb_records_every_key_and_value(scalars, tmp_path):
     np.testing.assert_equal({k: x for k, x in row.items() if not k.startswith("_")}, scalars)
 
 
+@pytest.mark.parametrize("first_step", [0, 1])
+def test_the_manuals_wandb_recipe_loses_no_loss(tmp_path, first_step):
+    import wandb
+
+    settings = wandb.Settings(
+        x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True
+    )
+    tx = gg.track_grad_norms()
+    state = tx.init(1.0)
+    with wandb.init(mode="offline", settings=settings) as run:
+        for i in range(first_step, first_step + 3):
+            _, state = tx.update(i + 1.0, state)
+            run.log(gg.read_report(state).to_scalars(), step=i)
+            run.log({"loss": i / 2}, step=i)
+    wandb.teardown()
+    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    found = [(row["loss"], row["grad/global_norm"]) for row in wandb_history(file)]
+    assert found == [(i / 2, i + 1) for i in range(first_step, first_step + 3)]
+
+
 def wandb_history(file):
     """The logged rows of an offline run, which is a LevelDB log of protocol buffers."""
     from wandb.proto.wandb_internal_pb2 import Record

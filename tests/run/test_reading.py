@@ -1,5 +1,7 @@
 import dataclasses
+import json
 import types
+import zlib
 
 import flax.serialization
 import jax
@@ -85,6 +87,38 @@ def test_a_single_guard_wins_and_otherwise_the_places_are_listed():
 def test_a_state_with_no_tracker(read):
     with pytest.raises(ValueError, match="no state of `track_grad_norms`"):
         read(optax.adam(0.1).init(PARAMS))
+
+
+def test_a_users_fields_of_our_names_are_no_state(state):
+    run = {"manifest": np.zeros(600, np.uint8), "steps_seen": 3, "opt": state}
+    assert list(gg.read_reports(run)) == ["['opt']"]
+
+
+@pytest.mark.parametrize(
+    ("links", "signal"),
+    [
+        ((optax.clip(1.0), None, optax.adam(0.1)), "gradient"),
+        ((optax.zero_nans(), None, optax.sgd(0.1)), "gradient"),
+        ((optax.sgd(0.1), None), "update"),
+        ((optax.scale_by_adam(), optax.scale(-1.0), None), "update"),
+    ],
+)
+def test_a_tracker_is_named_by_its_place_unless_it_is_told(links, signal):
+    for given in (None, "weight"):
+        tx = optax.chain(*(link or gg.track_grad_norms(signal=given) for link in links))
+        restored = flax.serialization.msgpack_restore(flax.serialization.to_bytes(tx.init(PARAMS)))
+        for holder in ((PARAMS, tx.init(PARAMS)), restored):
+            assert gg.read_report(holder).signal == (given or signal)
+
+
+def test_a_description_never_changes_the_shape_that_0_1_0_stored():
+    name = np.random.default_rng(0).bytes(600).hex()
+    for length in range(760, 920, 8):
+        content = json.dumps({"leaves": [[f"['{name[:length]}']", None]], "ord": "2.0"})
+        fits = 5 + len(zlib.compress(content.encode())) <= 544
+        state = gg.guard_anomalous_norms().init({name[:length]: 0.0})
+        assert state.manifest.shape == (544 if fits else 1088,)
+        assert list(gg.read_norms(state)) == [f"['{name[:length]}']"]
 
 
 def test_reading_under_jit_says_what_to_do(state):

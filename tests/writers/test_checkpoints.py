@@ -57,10 +57,13 @@ def test_a_root_a_step_and_an_item_give_the_saved_ring(root, part, step):
 
 def test_show_tells_of_faults_from_before_the_ring(cli, root):
     output = cli("show", root)
-    assert "steps 5 to 8, 2 leaves\nNote: This is the latest checkpoint, 10." in output
-    assert "before step 5: Exploding gradient" in output
-    assert "step 4: NaN or Inf gradient\n  In ['a']." in output
-    assert output.index("before step 5: Exploding") < output.index("step 6: Vanishing")
+    assert "(train/opt_state/1): steps 5 to 8, 2 leaves" in output
+    assert "Note: This is the latest checkpoint, 10." in output
+    assert (
+        "within steps 1 to 4: Exploding gradient (spike)\n  In ['a'], up to 1 time. It was cl"
+        in output
+    )
+    assert "step 4: NaN or Inf gradient (nonfinite)\n  In ['a']. The step was skipped." in output
 
 
 def test_the_page_is_written_outside_the_checkpoints(cli, root, tmp_path, monkeypatch):
@@ -76,6 +79,25 @@ def test_an_unfinished_step_is_passed_over(cli, root, tmp_path):
     shutil.copytree(root / "9", tmp_path / "step_9")
     shutil.copytree(root / "10", tmp_path / "step_10.orbax-checkpoint-tmp")
     assert "latest checkpoint, step_9." in cli("show", tmp_path)
+
+
+def test_on_a_bucket_a_step_without_its_commit_file_is_passed_over(cli, root, tmp_path):
+    (shutil.copytree(root / "9", tmp_path / "1") / "commit_success.txt").touch()
+    killed = shutil.copytree(root / "10", tmp_path / "2")
+    for file in [*killed.rglob("commit_success.txt"), *killed.rglob("manifest.ocdbt")]:
+        file.unlink()
+    assert "latest checkpoint, 1." in cli("show", tmp_path)
+
+
+def test_a_wrapper_is_one_source_and_a_snapshot_is_none(tmp_path):
+    writer, params = gg.writers.JsonlWriter(tmp_path / "log"), {"w": jnp.ones(2)}
+    tx = gg.writers.stream(gg.stabilize(optax.adam(0.1), rollback=True, history=2), writer)
+    state = tx.init(params)
+    memory = {"snapshot": state.inner_state.guard_state}
+    state = state._replace(inner_state=state.inner_state._replace(memory=memory))
+    assert list(gg.read_reports({"opt": state})) == ["['opt']"]
+    (source,) = read_checkpoint(save(tmp_path / "c", {"opt": state})).sources
+    assert (source.name, "weight/norm" in source.history.signals) == ("opt", True)
 
 
 def test_a_checkpoint_from_a_mesh_needs_none_of_its_devices(cli, tmp_path):
@@ -117,18 +139,19 @@ def test_the_state_of_an_nnx_optimizer(cli, tmp_path):
 def test_one_of_several_states_is_chosen_by_its_place(cli, tmp_path):
     tracker = gg.track_grad_norms().init({"x": jnp.ones(1)})
     two = save(tmp_path / "two", {"g": states()[2], "d": [states()[3]]})
-    assert "Choose with --state: d/0, g" in cli("show", two, status=1)
+    assert "d/0: steps 1 to 3" in cli("show", two)
+    assert "g, step 2: Exploding gradient" in cli("show", two)
     assert "steps 1 to 3" in cli("show", two, "--state", "d/0")
     assert "--state can be d/0, g" in cli("show", two, "--state", "x", status=1)
     stats = gg.track_grad_stats().init({"x": jnp.ones(1)})
     one_guard = save(tmp_path / "one", {"guard": states()[2], "tracker": tracker, "stats": stats})
-    assert "state at guard. --state reads tracker." in cli("show", one_guard)
+    assert "one: 2 sources" in cli("show", one_guard)
 
 
 def test_a_member_of_a_sweep_is_chosen_by_its_index(cli, tmp_path):
     sweep = jax.tree.map(lambda *members: np.stack(members), states()[1], states()[2])
     folder = save(tmp_path / "c", sweep)
-    assert "Choose one with --index" in cli("show", folder, status=1)
+    assert "2 members, 1 rescued, 1 unknown" in cli("show", folder)
     assert "steps 1 to 2" in cli("show", folder, "--index", 1)
 
 

@@ -19,17 +19,17 @@ def row(output, path):
 
 
 def test_show_tells_what_went_wrong_in_order(cli, log):
-    output = cli("show", write(log, *map(report, range(1, 9)), loss=np.nan))
+    output = cli("show", write(log, *map(report, range(1, 9))))
+    assert output.splitlines()[1] == "Rescued: Exploding gradient, step 2."
     assert "steps 1 to 8, 2 leaves" in output
     assert headlines(output) == [
-        "step 2: Exploding gradient",
-        "step 4: NaN or Inf gradient",
-        "step 4: Skipped steps",
-        "step 6: Vanishing gradient",
-        "step 8: NaN or Inf loss",
+        "step 2: Exploding gradient (spike)",
+        "step 4: NaN or Inf gradient (nonfinite)",
     ]
-    assert "['a'] had norm 30 against a bound of 10" in output
+    assert "['a'] had norm 30 against a bound of 10. It was clipped." in output
     assert "In ['a']. The step was skipped. In all, 2 steps and 2 leaves" in output
+    assert "The guard clipped leaves at 1 step and skipped 2 steps." in output
+    assert "Under min_norm at some steps: ['a']." in output
     assert row(output, "['a']") == ["2", "2", "30", "2", "1", "1", "1", "2"]
 
 
@@ -37,11 +37,21 @@ def test_a_sparse_log_misses_no_fault(cli, log):
     output = cli("show", write(log, report(1), report(8)))
     assert "steps 1 to 8 (2 recorded)" in output
     assert headlines(output) == [
-        "step 4: NaN or Inf gradient",
-        *("Exploding gradient", "Vanishing gradient", "Skipped steps"),
+        "within steps 2 to 7: Exploding gradient (spike)",
+        "step 4: NaN or Inf gradient (nonfinite)",
     ]
-    assert "skipped 2 steps, of which 0 recorded" in output
+    assert "skipped 2 steps" in output
     assert row(output, "['a']")[4:] == ["1", "1", "1", "by", "4"]
+
+
+def test_json_is_for_scripts_and_check_sets_the_status(capsys, cli, log):
+    write(log, *map(report, range(1, 9)))
+    found = json.loads(cli("show", log, "--json", "--check"))
+    assert (found["verdict"], found["findings"][0]["paths"]) == ("rescued", ["['a']"])
+    assert set(found["findings"][0]) == {"code", "step", "paths", "source", "message", "advice"}
+    write(log, report(8), eval_loss=np.nan)
+    assert "Failing: NaN or Inf eval_loss, step 8." in cli("show", log)
+    cli("show", log, "--check", status=3)
 
 
 def test_a_renamed_leaf_is_not_blamed_twice(cli):
@@ -64,14 +74,13 @@ def test_a_renamed_leaf_keeps_the_faults_of_unrecorded_steps_under_each_name(cli
 @pytest.mark.parametrize(
     ("history", "expected"),
     [
-        (history_of([[1], [3], [2]]), "median of 2, and peaked at 3 at step 2"),
-        (history_of([[1e9]], bound=np.inf), "No leaf had an upper bound"),
-        (history_of([[1], [np.nan], [np.nan]]), "may be stuck: its last 2 recorded steps"),
-        (history_of([[20, 1], [1, 90]]), "The worst was step 2, where leaf1 had norm 90"),
+        (history_of([[1], [3], [2]]), "Unknown: With 3 steps recorded"),
+        (history_of([[1], [np.nan], [np.nan]]), "may be stuck: its last 2 steps"),
+        (history_of([[20, 1], [1, 90]]), "leaf1 had norm 90.*That was at step 2"),
         (history_of(np.ones((1, 25))), "and 15 more"),
         (history_of(np.ones((1, 0))), "0 leaves"),
         (statistics_of([[0.5, 0.99]]), "element statistics only"),
-        (statistics_of([[0.5, 0.99], [0.5, 1]]), "step 2: Vanishing elements\n.*in leaf1"),
+        (statistics_of([[0.5, 0.99], [0.5, 1]]), "threshold in leaf1, first at step 2"),
     ],
 )
 def test_show_describes(cli, log, history, expected):
@@ -80,9 +89,7 @@ def test_show_describes(cli, log, history, expected):
 
 
 def test_a_loss_that_was_not_logged_is_not_a_nan_loss(cli, log):
-    assert headlines(cli("show", write(log, history_of([[1], [2]]), loss=1.0))) == [
-        "Nothing was flagged"
-    ]
+    assert not gg.diagnose(write(log, history_of([[1], [2]]), loss=1.0)).findings
 
 
 @pytest.mark.parametrize("command", ["show", "report"])
@@ -117,7 +124,7 @@ def test_mistakes_get_one_line_and_leave_the_log_alone(cli, log):
         (("show", log.parent / "other.jsonl"), "no log or checkpoint at"),
         (("show", log.parent), "no finished Orbax checkpoint"),
         (("show", "gs://bucket/run"), "local or mounted"),
-        (("show", log, "--index", 0), "are for checkpoints"),
+        (("show", log, "--index", 0), "there is no batch"),
         (("report", log, "-o", log), "would overwrite the log"),
         (("report", log, "-o", log.parent), "is a folder"),
     ]:
@@ -126,9 +133,21 @@ def test_mistakes_get_one_line_and_leave_the_log_alone(cli, log):
     assert log.read_bytes() == before
 
 
+@pytest.mark.parametrize("name", ["old.jsonl.gz", "train.log", "_METADATA", "index.html"])
+def test_only_a_page_is_ever_overwritten(cli, log, name):
+    pytest.importorskip("plotly")
+    other = log.with_name(name)
+    other.write_text("<!doctype html><title>Mine</title>")
+    assert "is no report page" in cli("report", write(log, report(1)), "-o", other, status=1)
+    assert other.read_text() == "<!doctype html><title>Mine</title>"
+    other.unlink()
+    for _ in range(2):
+        cli("report", log, "-o", other)
+
+
 def test_a_newer_log_gets_one_line(cli, log):
     log.write_text(HEADER.replace('"version":1', '"version":7'))
-    assert cli("show", log, status=1).endswith("up to version 1. Upgrade optax_gradguard.\n")
+    assert cli("show", log, status=1).endswith("up to version 2. Upgrade optax_gradguard.\n")
 
 
 def test_a_missing_extra_is_named_before_the_log_is_read(cli, log, monkeypatch):

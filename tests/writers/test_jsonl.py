@@ -47,7 +47,7 @@ def test_reports_come_back_with_nan_and_inf_apart(log):
     assert (history.bounds == 10).all()
     assert list(history.scalars) == ["loss"]
     assert history.losses.tolist() == [step / 4 for step in range(1, 9)]
-    assert records(log)[0]["version"] == 1
+    assert records(log)[0]["version"] == 2
     assert [records(log)[step]["norms"] for step in (4, 5)] == [["NaN", 2], [1, "Infinity"]]
 
 
@@ -127,7 +127,8 @@ def test_going_back_within_one_writer_writes_the_steps_again(log):
 def test_steps_left_from_before_going_back_are_kept_and_warned_of(log):
     write(log, history_of([[1], [2], [3]]), history_of([[5]], first_step=2))
     with pytest.warns(UserWarning, match="went back to step 2 .* up to 3"):
-        assert gg.load_history(log).norms.ravel().tolist() == [1, 5, 3]
+        assert gg.load_history(log).norms.ravel().tolist() == [1, 5]
+    assert gg.load_history(log, branch=0).norms.ravel().tolist() == [2, 3]
 
 
 def test_paths_may_change_on_a_resume(log):
@@ -203,7 +204,7 @@ def test_folders_are_made_and_a_change_of_directory_does_not_move_the_log(tmp_pa
         (b'{"loss": 1}\n', "is not the header"),
         (b'{"loss": ', "stops half way"),
         (HEADER.encode("utf-16"), "not plain UTF-8"),
-        (HEADER.replace('"version":1', '"version":2').encode(), "version 2.*Upgrade"),
+        (HEADER.replace('"version":1', '"version":3').encode(), "version 3.*Upgrade"),
     ],
 )
 def test_another_kind_of_file_is_not_appended_to(log, content, message):

@@ -38,9 +38,16 @@ def test_a_log_of_format_1_opens():
 
 @pytest.mark.parametrize("before", ["", TEXT], ids=["from the start", "after a resume"])
 def test_a_newer_format_asks_for_an_upgrade(log, before):
-    log.write_text(before + '{"format":"optax_gradguard.log","version":2,"leaves":{}}\n')
-    with pytest.raises(ValueError, match=r"version 2, .* up to version 1\. Upgrade \w+\.$"):
+    log.write_text(before + '{"format":"optax_gradguard.log","version":3,"leaves":{}}\n')
+    with pytest.raises(ValueError, match=r"version 3, .* up to version 2\. Upgrade \w+\.$"):
         gg.load_history(log)
+
+
+def test_in_format_1_steps_from_before_going_back_stay_in_the_line(log):
+    steps = [{"step": step, "norms": [x, 0]} for step, x in [(1, 1), (2, 2), (3, 3), (2, 5)]]
+    log.write_text("\n".join([HEADER, *map(json.dumps, steps)]))
+    with pytest.warns(UserWarning, match="went back to step 2 .* up to 3"):
+        assert gg.load_history(log).norms[:, 0].tolist() == [1, 5, 3]
 
 
 def redumped(parse_int=int, **options):
@@ -97,6 +104,14 @@ def test_a_cut_last_line_is_left_out_with_a_warning(log, tail):
         ('{"step":2,"norms":[3,4],"scalars":{"loss":"n/a"}}', "`loss`"),
         ('{"step":2,"norms":[3,4],"totals":{"nonfinite":[1]}}', "`totals.nonfinite`"),
         ('{"step":2,"norms":[3,4],"loss":1}', "unknown field 'loss'"),
+        ('{"step":2,"norms":[3,4],"source":1}', "`source` 1, which no header"),
+        ('{"step":2,"norms":[3,4],"reached":1}', "`reached`.*from 2"),
+        ('{"step":2,"norms":[3,4],"actions":{"burn":[0]}}', "`actions`"),
+        ('{"step":2,"norms":[3,4],"signals":{"weight/norm":[1]}}', "`weight/norm`"),
+        ('{"step":2,"norms":[3,4],"marks":{"update/limited":[2]}}', "`update/limited`"),
+        ('{"step":2,"norms":[3,4],"events":["rollback"]}', "`events`"),
+        ('{"step":2,"norms":[3,4],"totals":{"actions":{}}}', "`totals.actions`"),
+        (HEADER.replace('"dtype"', '"name":3,"dtype"'), "`name`.*a string"),
         (HEADER.replace('"b"', '"a"'), "distinct strings"),
         (HEADER.replace('"b"', "[]"), "distinct strings"),
         (HEADER.replace("float32", "int8"), "`dtype`"),

@@ -3,11 +3,12 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optax_gradguard as gg
 from optax_gradguard.writers import TensorBoardWriter
-from tests.writers.runs import HOSTILE, NORMS, history_of, report, ring, statistics_of
+from tests.writers.runs import HOSTILE, NORMS, history_of, report, ring, states, statistics_of
 
 pytest.importorskip("tensorboardX")
 reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
@@ -52,6 +53,40 @@ def test_after_a_resume_the_later_record_wins(tmp_path):
     write(tmp_path, history_of([[1], [2], [3]]))
     write(tmp_path, history_of([[7], [8]], first_step=3))
     assert series(tmp_path, "grad/norm/leaf0") == [(1, 1), (2, 2), (3, 7), (4, 8)]
+
+
+@pytest.mark.parametrize("last_step", [60, 70], ids=["clean", "killed later"])
+def test_a_resume_with_a_long_ring_keeps_the_earlier_losses(tmp_path, last_step):
+    def train(ends):
+        with TensorBoardWriter(tmp_path) as writer:
+            for end in ends:
+                steps = np.arange(max(end - 49, 1), end + 1)
+                history = history_of(steps[:, None] / 100, first_step=steps[0])
+                writer.write(history, loss=steps[-10:])
+
+    train(range(10, last_step + 1, 10))
+    train(range(70, 121, 10))
+    assert series(tmp_path, "loss") == [(step, step) for step in range(1, 121)]
+    assert [step for step, _ in series(tmp_path, "grad/norm/leaf0")] == list(range(1, 121))
+
+
+def test_each_source_and_member_is_a_run_of_its_own(tmp_path):
+    sweep = jax.tree.map(lambda *x: jnp.stack(x), states()[1], states()[2])
+    write(tmp_path, {"g": states()[3], "seeds": sweep}, loss=0.5)
+    assert series(tmp_path / "g", "grad/norm/a") == [(1, 3), (2, 30), (3, 1)]
+    assert series(tmp_path / "g", "loss") == [(3, 0.5)]
+    assert series(tmp_path / "seeds/member_1", "grad/norm/a") == [(1, 3), (2, 30)]
+
+
+def test_a_state_has_the_tags_of_to_scalars_and_its_histograms(tmp_path):
+    tx = optax.chain(gg.track_grad_stats(histogram_bins=2), gg.stabilize(optax.sgd(1.0)))
+    params = {"w": jnp.array([1.0, 3.0])}
+    _, state = jax.jit(tx.update)(params, tx.init(params), params)
+    write(tmp_path, state, state)
+    for tag, value in gg.read_report(state).to_scalars().items():
+        assert series(tmp_path, tag) == [(1, value)]
+    (event,) = read(tmp_path).Histograms("grad/histogram/w")
+    assert event.histogram_value.bucket == [1, 1]
 
 
 def test_after_going_back_the_later_record_wins(tmp_path):

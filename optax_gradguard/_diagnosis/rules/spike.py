@@ -114,7 +114,9 @@ def _finding(case: Case, spike: _Spike) -> Finding:
     others = len(spike.columns) - 1
     message += f", and {others:,} more jumped with it." if others else "."
     if spike.last > spike.first:
-        message += f" That was step {step:,}, the worst up to step {case.step_at(spike.last):,}."
+        message += (
+            f" That was at step {step:,}, and it lasted to step {case.step_at(spike.last):,}."
+        )
     action = action_at(case, step, "exploding", column) if is_flagged else Action.FLAG
     if history.skipped[spike.index]:
         action = Action.SKIP_STEP

@@ -1,0 +1,1 @@
+"""How often `diagnose` names the bug in a real training run, and how often it cries wolf."""

@@ -1,0 +1,123 @@
+"""The loss or the norms rose and stayed up, quickly or slowly."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from optax_gradguard._diagnosis.case import Case
+from optax_gradguard._diagnosis.finding import Finding
+from optax_gradguard._diagnosis.trends import Trend, median
+from optax_gradguard._text.numbers import number
+
+EXPLAINS = ("spike", "nonfinite", "stuck", "no_gradient", "lost_updates", "rolled_back")
+
+# A run that has learned has diverged when it gives this share of its gain back.
+_GIVEN_BACK = 0.33
+_DEVIATIONS = 4.0
+# A loss that never fell may be a game's, so it must rise by this many times its own size.
+_BLOWN_UP = 3.0
+_NORM_GROWTH = 30.0
+_OVER_THE_START = 10.0
+
+
+def find(case: Case) -> Iterator[Finding]:
+    loss, norm = case.loss, case.log_norm
+    began = [_loss_rose(loss) if loss else None, _norm_rose(case, norm) if norm else None]
+    if not (steps := [step for step in began if step is not None]):
+        yield from _as_watched(case)
+        return
+    facts = []
+    if loss is not None:
+        low = min(loss.levels.min(), loss.start)
+        facts.append(f"the loss went from {number(low)} to {number(loss.end)}")
+    if norm is not None and (growth := norm.end - min(norm.levels.min(), norm.start)) > math.log(2):
+        facts.append(f"the {case.noun} grew {number(math.exp(min(growth, 700)))}-fold")
+    columns = _leaders(case) if norm is not None else []
+    message = f"Since then, {' and '.join(facts)}."
+    message += f" It grew first in {case.names(columns[:3])}." if len(columns) else ""
+    yield case.finding(
+        "diverged",
+        "The run diverged",
+        min(steps),
+        columns,
+        message,
+        _advice(case, min(steps)),
+        is_failing=True,
+        evidence="loss" if began[0] is not None else "norms",
+    )
+
+
+def unchecked(case: Case) -> str:
+    if case.history.losses is not None:
+        return ""
+    return "The loss. Pass value=loss to the update of gg.stabilize, or loss=loss to a writer."
+
+
+def _loss_rose(loss: Trend) -> int | None:
+    """The step from which the loss rose, if it did so for good."""
+    best, noise = float(loss.levels.min()), loss.noise
+    gain, rise = max(loss.start, loss.levels[0]) - best, loss.end - best
+    if gain > _DEVIATIONS * noise and rise > max(_GIVEN_BACK * gain, _DEVIATIONS * noise):
+        return loss.rise_began(noise / 2)
+    start = min(loss.start, loss.first)
+    if best - start > _BLOWN_UP * abs(start) > 0:
+        # It blew up within the first stretch.
+        return int(loss.steps[0])
+    if rise > max(_BLOWN_UP * abs(best), 3 * _DEVIATIONS * noise) and loss.end > loss.start + noise:
+        return loss.rise_began(noise / 2)
+    return None
+
+
+def _norm_rose(case: Case, norm: Trend) -> int | None:
+    """The same for the global norm. While the loss falls, its growth is part of learning."""
+    if case.has_learned or norm.end - norm.start < math.log(_OVER_THE_START):
+        return None
+    if norm.end - min(norm.levels.min(), norm.start) < math.log(_NORM_GROWTH):
+        return None
+    if norm.levels.min() - norm.start > math.log(_OVER_THE_START):
+        return int(norm.steps[0])
+    return norm.rise_began(max(norm.noise, 0.1))
+
+
+def _leaders(case: Case) -> list[int]:
+    """The leaves whose norms grew, by when they had grown threefold for good."""
+    levels = case.norm_levels[0][:, case.live_columns]
+    with np.errstate(all="ignore"):
+        growth = levels / np.fmin.accumulate(levels)
+    end = np.nan_to_num(median(growth[-max(len(growth) // 20, 1) :]))
+    last_low = len(growth) - np.argmax(growth[::-1] < 3, axis=0)
+    order = np.lexsort([-end, last_low])
+    return case.live_columns[order[end[order] >= 3]].tolist()
+
+
+def _advice(case: Case, step: int) -> str:
+    if case.has_updates:
+        return (
+            f"If no finding above says why, look for what changed near step {step:,} in the data or "
+            "the loss. If the loss rose from the start, check that updates are added, not subtracted."
+        )
+    return (
+        f"Resume from before step {step:,}, and lower the rate about 3-fold. gg.stabilize limits "
+        "the updates, and records whether their size or their sign is at fault."
+    )
+
+
+def _as_watched(case: Case) -> Iterator[Finding]:
+    """With too few steps for a trend, the watch of `stabilize` still knows."""
+    since = case.branch.totals.status.get("diverged_since", 0) if case.branch.totals else 0
+    has_seen_the_best = (
+        case.loss is not None and case.history.steps[0] <= since - len(case.history) / 10
+    )
+    if since and not has_seen_the_best:
+        message = "By the watch of stabilize, the loss has been well above its best since then."
+        yield case.finding(
+            "diverged",
+            "The run diverged",
+            since,
+            [],
+            message,
+            _advice(case, since),
+            is_failing=True,
+            evidence="loss",
+        )

@@ -1,0 +1,120 @@
+"""A healthy gradient, and weights that do not move."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from optax_gradguard._diagnosis.case import Case
+from optax_gradguard._diagnosis.finding import Finding
+from optax_gradguard._diagnosis.trends import median
+from optax_gradguard._text.numbers import number
+
+EXPLAINS = ()
+
+_MOSTLY = 0.9
+# A step above this ratio rounds away only in half precision.
+_HALF_PRECISION = 1e-6
+# At this ratio, a million steps in one direction would change a weight by its own size.
+_TOO_SMALL = 1e-6
+# A gradient this far below where it began is that of a run which has converged.
+_CONVERGED = 1e-2
+
+
+def find(case: Case) -> Iterator[Finding]:
+    history = case.history
+    tail = (
+        case.tail[~history.skipped[case.tail].astype(bool)] if len(case.indices) else case.indices
+    )
+    if case.has_updates and len(tail) and (case.is_long or history.steps[tail[-1]] >= 16):
+        yield from _by_movement(case, tail)
+    elif history.signal == "update" and case.is_long and not history.norms[case.tail].any():
+        moved = np.flatnonzero(history.norms[case.indices].any(axis=1))
+        step = case.step_at(case.indices[moved[-1] + 1 if moved.size else 0])
+        yield _rate_of_zero(case, step, np.arange(len(history.paths)))
+
+
+def _by_movement(case: Case, tail: np.ndarray) -> Iterator[Finding]:
+    history = case.history
+    asked, unmoved = history.signals["update/asked"], history.signals["update/unmoved"]
+    with np.errstate(all="ignore"):
+        gradient = median(history.norms[tail].astype(np.float64))
+        is_live = gradient > _CONVERGED * np.fmax(history.norms[case.indices[0]], 0)
+    is_live &= np.isin(np.arange(len(history.paths)), case.live_columns)
+    if history.actions is not None:
+        is_live &= ~(history.actions[tail] > 1).all(axis=0)
+    # The largest step counts, since gradient accumulation makes most steps empty.
+    largest = np.fmax.reduce(asked[tail], axis=0)
+    real = np.where(asked[tail] > 0, unmoved[tail], np.nan)
+    is_rounded = is_live & (largest > _HALF_PRECISION) & (median(real) >= _MOSTLY)
+    is_rounded &= np.fmax.reduce(history.signals["update/ratio"][tail], axis=0) > _HALF_PRECISION
+    if (columns := np.flatnonzero(is_rounded)).size:
+        yield _rounded(case, columns[np.argsort(-gradient[columns])], real)
+    elif not case.is_long or not is_live.any():
+        return
+    elif not largest[is_live].any():
+        yield _rate_of_zero(case, _since(case, asked[:, is_live] > 0), np.flatnonzero(is_live))
+    elif (largest[is_live] < _TOO_SMALL).all() and not case.has_learned:
+        yield _too_small(case, np.flatnonzero(is_live), float(largest[is_live].max()), gradient)
+    elif (columns := np.flatnonzero(is_live & (largest == 0) & (asked > 0).any(axis=0))).size:
+        # A leaf that never moved is frozen on purpose.
+        yield case.finding(
+            "lost_updates",
+            "Updates have stopped",
+            _since(case, asked[:, columns] > 0),
+            columns,
+            f"{case.names(columns)} used to move, and since then got updates of exactly 0.",
+            "Unless it was frozen, a moment has become infinite: keep the optimizer's state in float32.",
+            is_failing=True,
+            evidence="update/ratio",
+        )
+
+
+def _since(case: Case, moved: np.ndarray) -> int:
+    """The first step after the last at which one of some leaves moved."""
+    last = np.flatnonzero(moved[case.indices].any(axis=1))
+    return case.step_at(case.indices[min(last[-1] + 1, len(case.indices) - 1) if last.size else 0])
+
+
+def _rounded(case: Case, columns: np.ndarray, unmoved: np.ndarray) -> Finding:
+    levels = case.levels(case.history.signals["update/unmoved"][:, columns[:1]])[0]
+    moved = np.flatnonzero(~(levels[:-1, 0] >= _MOSTLY))
+    ratio = float(np.nanmedian(case.history.signals["update/ratio"][case.tail][:, columns]))
+    return case.finding(
+        "lost_updates",
+        "Updates round away",
+        case.step_at(case.stretches[moved[-1] + 1 if moved.size else 0][0]),
+        columns,
+        f"In {case.names(columns)}, {np.nanmedian(unmoved[:, columns]):.0%} of the elements do not "
+        f"change, as a step is {number(ratio)} of their size.",
+        f"Keep {case.names(columns)} in float32, and cast down for the forward pass.",
+        is_failing=True,
+        evidence="update/ratio",
+    )
+
+
+def _rate_of_zero(case: Case, step: int, columns: np.ndarray) -> Finding:
+    return case.finding(
+        "lost_updates",
+        "The rate is zero",
+        step,
+        columns,
+        f"Every update has been exactly 0 for {case.step_at(case.indices[-1]) - step + 1:,} steps.",
+        "If the schedule has ended, make it as long as the run: it counts steps, not epochs.",
+        is_failing=True,
+        evidence="update/ratio",
+    )
+
+
+def _too_small(case: Case, columns: np.ndarray, ratio: float, gradient: np.ndarray) -> Finding:
+    return case.finding(
+        "lost_updates",
+        "Updates are too small",
+        case.step_at(case.indices[0]),
+        columns,
+        f"No step is over {number(ratio)} of a leaf's size, where 0.001 is usual. The largest "
+        f"gradient has norm {number(gradient[columns].max())}.",
+        "Check that the optimizer's epsilon is far below the gradient's elements. If it is, raise "
+        f"the rate about {1e-3 / ratio:.0e}-fold.",
+        is_failing=True,
+        evidence="update/ratio",
+    )

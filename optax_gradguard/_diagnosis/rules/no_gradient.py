@@ -1,0 +1,159 @@
+"""Leaves that stop learning, or never start."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from optax_gradguard._diagnosis.case import NOISE_FLOOR, Case
+from optax_gradguard._diagnosis.finding import Finding
+from optax_gradguard._run.history import History
+from optax_gradguard._run.stats import HIGH_VANISHING
+from optax_gradguard._text.numbers import count_of, number
+
+EXPLAINS = ("lost_updates",)
+
+# LoRA's first steps, and those of a layer behind a gate of zero, have no gradient and are healthy.
+_LEAST_STEPS = 8
+_TINY = 1e-8
+_BIAS = re.compile(r"bias|offset|beta|^\W*b\d*\W*$|\bb_|_b\b|^\W*b[qkvo]\W*$", re.IGNORECASE)
+
+
+def find(case: Case) -> Iterator[Finding]:
+    if case.history.signal != "gradient" or not case.history.paths:
+        return
+    sizes, indices = _sizes(case)
+    dead = _dead(case, sizes, indices) if len(indices) >= _LEAST_STEPS else _dead_by_counts(case)
+    if not dead:
+        _note_small_gradients(case)
+        return
+    columns = _dead_layer_first(case, dead)
+    step = min(dead.values())
+    is_from_start = step <= (case.step_at(indices[0]) if len(indices) else 1)
+    peak = float(np.fmax.reduce(sizes[indices[-_LEAST_STEPS:]][:, columns], axis=None, initial=0))
+    module = [i for i in columns if _split(case, i)[0] == _split(case, columns[0])[0]]
+    message = f"In {case.names(module)}"
+    if rest := len(columns) - len(module):
+        message += f", and in {count_of(rest, 'other leaf', 'other leaves')} that it may starve"
+    message += f", the gradient is {f'under {number(peak * 1.01)}' if peak else 'exactly 0'}"
+    message += " from the first recorded step on." if is_from_start else " from then on."
+    advice = (
+        "Look just after that leaf for a stop_gradient, rounding, sampling or a dead ReLU, or see "
+        "that the loss uses it. If it is frozen on purpose, leave it out of the tree."
+        if is_from_start
+        else "Its units have died or saturated. Lower the rate about 3-fold, or normalise its inputs."
+    )
+    yield case.finding(
+        "no_gradient", "No gradient", step, columns, message, advice, is_failing=True
+    )
+
+
+def _note_small_gradients(case: Case) -> None:
+    """Small gradients that passed, or that sparse leaves have, are no fault."""
+    flagged = np.flatnonzero(case.branch.counts("vanishing"))
+    if flagged.size and not case.is_long:
+        case.notes.append(f"Under min_norm at some steps: {case.names(flagged)}.")
+    fractions = case.history.vanishing_frac
+    if fractions is not None and (marks := fractions > HIGH_VANISHING).any():
+        case.notes.append(
+            f"Over {HIGH_VANISHING:.0%} of the elements were under the threshold in "
+            f"{case.names(np.flatnonzero(marks.any(axis=0)))}, first at step "
+            f"{case.step_at(marks.any(axis=1).argmax()):,}."
+        )
+
+
+def _sizes(case: Case) -> tuple[np.ndarray, np.ndarray]:
+    """Each leaf's norm, or else its largest element, and the steps at which those tell."""
+    history = case.history
+    if not len(case.indices) and history.max_abs is not None:
+        return history.max_abs, np.flatnonzero(np.isfinite(history.max_abs).any(axis=1))
+    return history.norms, case.indices[~history.nonfinite[case.indices].any(axis=1)]
+
+
+def _dead(case: Case, sizes: np.ndarray, indices: np.ndarray) -> dict[int, int]:
+    """By column, the step since which a leaf has had no gradient worth the name."""
+    tail = sizes[indices[-max(len(indices) // 5, _LEAST_STEPS) :]]
+    peaks = np.fmax.reduce(tail, axis=0)
+    floor = max(_TINY, NOISE_FLOOR * float(np.fmax.reduce(peaks)))
+    is_dead = peaks < floor
+    if is_dead.all() and case.has_learned:
+        return {}  # The run has fitted its data.
+    found = {}
+    for column in np.flatnonzero(is_dead).tolist():
+        own = sizes[indices, column]
+        was_alive = np.flatnonzero(own >= floor * 10)
+        if peaks[column] > 0 and _has_none_by_design(case, column, is_dead):
+            continue
+        if not was_alive.size and peaks[column] > 0 and _moves(case.history, column, indices[-1]):
+            continue  # Adam rescales a gradient that is merely small.
+        last_alive = np.flatnonzero(own >= floor)[-1:] if was_alive.size else was_alive
+        found[column] = case.step_at(indices[last_alive[0] + 1 if last_alive.size else 0])
+    return {i: step for i, step in found.items() if not _is_frozen(case, i)}
+
+
+def _dead_by_counts(case: Case) -> dict[int, int]:
+    """With few recorded steps, the leaves that are zero now and were vanishing at every step."""
+    totals, history = case.branch.totals, case.history
+    if totals is None or totals.step < _LEAST_STEPS or not len(case.indices):
+        return {}
+    is_zero = history.norms[case.indices[-1]] == 0
+    always = is_zero & (case.branch.counts("vanishing") >= totals.step)
+    return {i: 1 for i in np.flatnonzero(always).tolist() if not _is_frozen(case, i)}
+
+
+def _split(case: Case, column: int) -> tuple[str, str]:
+    """A leaf's module, with its layer if it is stacked, and its own name."""
+    path = case.history.paths[column]
+    layer = path[path.rindex("[") :] if path in case.history.stacked else ""
+    stem = path.removesuffix(layer)
+    match = re.search(r"(\.\w+|\[[^\[\]]*\])$", stem)
+    return (stem[: match.start()] + layer, match[0]) if match else (path, "")
+
+
+def _siblings(case: Case, column: int) -> list[int]:
+    module = _split(case, column)[0]
+    return [
+        i for i in range(len(case.history.paths)) if i != column and _split(case, i)[0] == module
+    ]
+
+
+def _has_none_by_design(case: Case, column: int, is_dead: np.ndarray) -> bool:
+    """A bias in front of a softmax or a normalisation cancels out, while its weight learns."""
+    siblings = _siblings(case, column)
+    return bool(_BIAS.search(_split(case, column)[1]) and siblings and not is_dead[siblings].all())
+
+
+def _moves(history: History, column: int, index: int) -> bool:
+    ratios = history.signals.get("update/ratio")
+    return ratios is not None and ratios[index, column] > 1e-4
+
+
+def _is_frozen(case: Case, column: int) -> bool:
+    """Whether the user took a leaf's lower bound off, which says that its zero is no surprise."""
+    history = case.history
+    if not len(case.indices) or history.norms[case.indices[-1], column] != 0:
+        return False
+    if history.vanishing[case.indices[-1], column]:
+        return False
+    return case.has_learned or bool(history.vanishing.any())
+
+
+def _dead_layer_first(case: Case, dead: dict[int, int]) -> list[int]:
+    """Orders dead leaves so that the layer which stops the gradient leads.
+
+    Such a layer starves all before it. It also gives the next layer an input of zeros, and with a
+    bias of zero that one looks just as dead. So it is the last one that has a bias to speak of.
+    """
+    history = case.history
+    weights = history.signals.get("weight/norm")
+    soon = min(dead.values()) + len(history) // 20
+
+    def rank(column: int) -> tuple[object, ...]:
+        module = [column, *_siblings(case, column)]
+        biases = [i for i in module if _BIAS.search(_split(case, i)[1])]
+        has_bias = weights is None or any(weights[case.indices[-1], i] > 0 for i in biases)
+        name = _split(case, column)[0]
+        depth = [int(x) for x in re.findall(r"\d+", name)]
+        return dead[column] <= soon, all(i in dead for i in module), has_bias, depth, name
+
+    return sorted(dead, key=rank, reverse=True)

@@ -1,0 +1,131 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_gradguard as gg
+from optax_gradguard.writers import JsonlWriter, stream
+from tests.support import assert_same_bits, finish, start_python
+
+STEPS = np.arange(1, 26, dtype=np.float32)
+
+ON_DEVICES = """
+import sys, jax, jax.numpy as jnp, optax_gradguard as gg
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+
+mesh, grads = Mesh(jax.devices(), ["data"]), jnp.array([3.0, 4.0])
+for name in ("jit", "shard_map"):
+    with gg.writers.JsonlWriter(f"{sys.argv[1]}/{name}.jsonl") as writer:
+        tracker = gg.track_grad_norms(axis_name=None if name == "jit" else "data")
+        tx = gg.writers.stream(tracker, writer)
+        step = lambda g, state: tx.update(g, state)[1]
+        if name == "shard_map":
+            step = jax.shard_map(step, mesh=mesh, in_specs=(P("data"), P()), out_specs=P())
+        state = tx.init(grads)
+        for _ in range(3):
+            state = jax.jit(step)(jax.device_put(grads, NamedSharding(mesh, P("data"))), state)
+    assert gg.load_history(writer.path).norms.tolist() == [[5]] * 3
+    assert not gg.diagnose(writer.path).findings
+"""
+
+
+def guard(history=0):
+    return gg.guard_anomalous_norms(optax.sgd(0.1, momentum=0.9), max_norm=100.0, history=history)
+
+
+def scan(tx, norms):
+    def step(state, norm):
+        updates, state = tx.update({"w": norm}, state, value=jnp.nan_to_num(norm) / 2)
+        return state, updates
+
+    return jax.lax.scan(step, tx.init({"w": jnp.zeros(())}), norms)
+
+
+def test_a_scanned_run_logs_every_step_and_trains_as_it_would(log):
+    with JsonlWriter(log) as writer:
+        state, updates = scan(stream(guard(), writer), STEPS)
+    plain_state, plain_updates = scan(guard(), STEPS)
+    assert_same_bits((state.inner_state, updates), (plain_state, plain_updates))
+    assert gg.read_reports(state) == gg.read_reports(plain_state)
+    history = gg.load_history(log)
+    assert history.norms.ravel().tolist() == history.steps.tolist() == STEPS.tolist()
+    assert history.losses.tolist() == (STEPS / 2).tolist()
+
+
+def test_the_last_steps_wait_for_a_write_of_the_state(log):
+    with JsonlWriter(log) as writer:
+        state, _ = jax.block_until_ready(scan(stream(guard(10), writer, every=10), STEPS))
+        jax.effects_barrier()
+        assert gg.load_history(log).steps.tolist() == list(range(1, 21))
+        writer.write({"anywhere": state})
+    assert gg.load_history(log).losses.tolist() == (STEPS / 2).tolist()
+
+
+def test_a_fault_is_written_when_it_begins_and_not_at_each_of_its_steps(log):
+    with JsonlWriter(log) as writer:
+        scan(stream(guard(), writer, every=10), np.where(STEPS >= 22, np.nan, STEPS))
+    assert gg.load_history(log).steps.tolist() == [10, 20, 22]
+    assert gg.diagnose(log).findings[0].step == 22
+
+
+@pytest.mark.parametrize("batch", [(3,), (3, 1)])
+def test_each_member_under_vmap_is_a_source_and_the_host_is_called_rarely(log, batch, monkeypatch):
+    norms = np.stack([STEPS, np.where(STEPS == 7, np.nan, STEPS), 2 * STEPS]).reshape(*batch, -1)
+    with JsonlWriter(log) as writer:
+        calls, write = [], writer._write
+        monkeypatch.setattr(writer, "_write", lambda batches: calls.append(0) or write(batches))
+        tx = stream(guard(5), writer, every=5)
+        run = jax.vmap(lambda norms: scan(tx, norms))
+        jax.jit(jax.vmap(run) if len(batch) > 1 else run)(norms)
+    assert len(calls) == 6
+    for member in np.ndindex(batch):
+        np.testing.assert_array_equal(
+            gg.load_history(log, index=member).norms.ravel(), norms[member]
+        )
+    (finding,) = (x for x in gg.diagnose(log).findings if x.code == "nonfinite")
+    assert (finding.step, finding.source[:8]) == (7, "member 1")
+
+
+def test_two_streams_share_a_writer(log):
+    with JsonlWriter(log) as writer:
+        for scale, source in [(1, None), (2, None), (3, "critic")]:
+            scan(stream(guard(), writer, source=source), scale * STEPS[:4])
+    firsts = [gg.load_history(log, source=x).norms[0, 0] for x in (None, "stream 2", "critic")]
+    assert firsts == [1, 2, 3]
+
+
+def test_a_derivative_can_be_taken_through_it(log):
+    with JsonlWriter(log) as writer:
+        tx = stream(guard(), writer)
+        slope = jax.grad(lambda norms: scan(tx, norms)[1]["w"][0])(STEPS[:2])
+    assert slope.tolist() == pytest.approx([-0.1, 0])
+
+
+def test_a_failed_write_warns_once_and_the_training_goes_on(log):
+    writer = JsonlWriter(log)
+    tx = stream(guard(), writer)
+    writer.close()
+    with pytest.warns(UserWarning, match="could not write.*closed") as caught:
+        state, _ = jax.block_until_ready(scan(tx, STEPS))
+        jax.effects_barrier()
+    assert (len(caught), gg.read_report(state).step) == (1, 25)
+
+
+def test_several_devices_write_one_log(tmp_path):
+    finish(start_python("-c", ON_DEVICES, tmp_path, cpu_devices=2))
+
+
+def test_bad_arguments_are_refused_before_a_step_runs(log):
+    writer = JsonlWriter(log)
+    with pytest.raises(TypeError, match="`writer` must be"):
+        stream(guard(), str(log))
+    with pytest.raises(ValueError, match="`every` must be 1 or more"):
+        stream(guard(), writer, every=0)
+    with pytest.raises(ValueError, match="`tx` holds no tracker or guard"):
+        stream(optax.adam(0.1), writer).init(jnp.ones(2))
+    tx = stream(guard(), writer)
+    with pytest.raises(TypeError, match=r"_replace\(inner_state=state\)"):
+        tx.update(jnp.ones(2), guard().init(jnp.ones(2)))
+    with pytest.raises(ValueError, match="`value` must be the loss"):
+        tx.update(jnp.ones(2), tx.init(jnp.ones(2)), value=jnp.ones(2))
