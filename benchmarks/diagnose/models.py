@@ -54,7 +54,7 @@ def classifier(slip: str | None) -> Workload:
         return jax.tree.map(jnp.zeros_like, net) if slip == "zero weights" else net
 
     def loss(net: Any, x: jax.Array, y: jax.Array, step: jax.Array) -> jax.Array:
-        x = x / 16
+        x = 8 * x if slip == "log of softmax" else x / 16
         if slip == "unscaled shard":
             x = jnp.where(step % 130 == 90, 255 * 16 * x[::-1], x)
         if slip == "drifting labels":
@@ -66,9 +66,7 @@ def classifier(slip: str | None) -> Workload:
             chosen = jax.random.categorical(jax.random.key(step), logits)
             return jnp.mean(chosen != y, dtype=jnp.float32)
         if slip == "log of softmax":
-            return -jnp.mean(
-                jnp.sum(jax.nn.one_hot(y, 10) * jnp.log(jax.nn.softmax(8 * logits)), -1)
-            )
+            return -jnp.mean(jnp.sum(jax.nn.one_hot(y, 10) * jnp.log(jax.nn.softmax(logits)), -1))
         if slip == "label out of range":
             y = jnp.where((step % 170 == 110) & (jnp.arange(len(y)) == 0), 10, y)
         losses = _cross_entropy(logits, y)
@@ -92,7 +90,7 @@ def regressor(slip: str | None) -> Workload:
         guess = forward(net, x)[:, 0]
         errors = (jnp.round(guess) if slip == "rounded output" else guess) - y
         if slip == "root of a square":
-            return jnp.sqrt((errors * (jnp.arange(len(y)) < 31 + step % 50)) ** 2).mean()
+            return jnp.sqrt((errors * jnp.float32(jnp.arange(len(y)) < 31 + step % 50)) ** 2).mean()
         return jnp.sum(errors**2) if slip == "summed loss" else jnp.mean(errors**2)
 
     y = ((y - y.mean()) / y.std()).astype(np.float32)
@@ -121,7 +119,7 @@ def autoencoder(slip: str | None) -> Workload:
             code = jax.lax.stop_gradient(code)
         errors = forward(nets["decoder"], code) - x
         if slip == "padded example":
-            return jnp.linalg.norm(errors * (x > 0), axis=-1).mean()
+            return jnp.linalg.norm(errors * jnp.sign(x), axis=-1).mean()
         penalty = 0.0
         if slip == "growing penalty":
             penalty = 1e-3 * (1.05 ** _since(slip, step) - 1) * jnp.mean((code - x[:, 20:28]) ** 2)

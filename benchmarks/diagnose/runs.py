@@ -27,7 +27,7 @@ def _labelled(**runs_by_cause: dict[str, Setup]) -> list[Labelled]:
 
 TUNING = _labelled(
     nonfinite={
-        "log of a softmax": Setup("classifier", slip="log of softmax"),
+        "log of a softmax of large logits": Setup("classifier", slip="log of softmax"),
         "norm of a padded example": Setup("autoencoder", "sgd", "padded example", guard=_GUARD),
         "label out of range": Setup("classifier", "lion", "label out of range", guard=_ON),
         "eps=0, and unused rows": Setup("embeddings", "rmsprop", eps=0.0),

@@ -21,7 +21,9 @@ SCHEDULES = {
         [{"init_value": 0.0, "peak_value": 1.0, "warmup_steps": 5, "decay_steps": 100}] * 4
     ),
     "past zero": lambda: lambda step: 1 - step / (0.6 * STEPS),
+    "held at zero": lambda: optax.linear_schedule(1.0, 0.0, int(0.6 * STEPS)),
     "in epochs": lambda: optax.cosine_decay_schedule(1.0, 10),
+    "in steps": lambda: optax.cosine_decay_schedule(1.0, STEPS),
     "growing": lambda: optax.exponential_decay(1.0, 20, 1.5),
 }
 OPTIMIZERS = {

@@ -23,6 +23,7 @@ class Case:
 
     Attributes:
         indices: Where in the history the steps with norms are.
+        has_rivals: Whether another optimizer trains beside this one, as in a GAN.
         notes: What the rules saw and found to be no fault, in sentences.
     """
 
@@ -32,6 +33,13 @@ class Case:
         self.history = self.branch.history
         self.indices = np.flatnonzero(measured(self.history))
         self.notes: list[str] = []
+        self.has_rivals = any(
+            other.history.signal == "gradient"
+            and other is not self.source
+            and other.member == self.source.member
+            for other in run.sources
+            if other.history.paths != self.history.paths or other.history.losses is not None
+        )
         self.source_number, self.branch_number = source_number, branch_number
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import Trend, median
+from optax_gradguard._run.history import nonfinite_scalars
 from optax_gradguard._text.numbers import number
 
 EXPLAINS = ("spike", "nonfinite", "stuck", "no_gradient", "lost_updates", "rolled_back")
@@ -15,15 +16,19 @@ EXPLAINS = ("spike", "nonfinite", "stuck", "no_gradient", "lost_updates", "rolle
 # A run that has learned has diverged when it gives this share of its gain back.
 _GIVEN_BACK = 0.33
 _DEVIATIONS = 4.0
-# A loss that never fell may be a game's, so it must rise by this many times its own size.
-_BLOWN_UP = 3.0
+# A gain counts as learning if it is this share of the first loss, or far beyond the noise.
+_LARGE_GAIN = 0.4
+# A loss that never fell must rise by this many times its own size. One player's loss in a game,
+# such as a GAN, moves that much by itself.
+_BLOWN_UP = 1.5
+_BLOWN_UP_IN_A_GAME = 10.0
 _NORM_GROWTH = 30.0
 _OVER_THE_START = 10.0
 
 
 def find(case: Case) -> Iterator[Finding]:
     loss, norm = case.loss, case.log_norm
-    began = [_loss_rose(loss) if loss else None, _norm_rose(case, norm) if norm else None]
+    began = [_loss_rose(case, loss) if loss else None, _norm_rose(case, norm) if norm else None]
     if not (steps := [step for step in began if step is not None]):
         yield from _as_watched(case)
         return
@@ -54,30 +59,41 @@ def unchecked(case: Case) -> str:
     return "The loss. Pass value=loss to the update of gg.stabilize, or loss=loss to a writer."
 
 
-def _loss_rose(loss: Trend) -> int | None:
+def _loss_rose(case: Case, loss: Trend) -> int | None:
     """The step from which the loss rose, if it did so for good."""
-    best, noise = float(loss.levels.min()), loss.noise
-    gain, rise = max(loss.start, loss.levels[0]) - best, loss.end - best
-    if gain > _DEVIATIONS * noise and rise > max(_GIVEN_BACK * gain, _DEVIATIONS * noise):
+    best, noise, start = float(loss.levels.min()), loss.noise, max(loss.start, loss.levels[0])
+    gain, rise = start - best, loss.end - best
+    least_gain = max(_DEVIATIONS * noise, min(_LARGE_GAIN * abs(start), 5 * _DEVIATIONS * noise))
+    blown_up = _BLOWN_UP_IN_A_GAME if case.has_rivals else _BLOWN_UP
+    if (
+        gain > least_gain
+        and rise > max(_GIVEN_BACK * gain, _DEVIATIONS * noise)
+        and not case.has_rivals
+    ):
         return loss.rise_began(noise / 2)
-    start = min(loss.start, loss.first)
-    if best - start > _BLOWN_UP * abs(start) > 0:
+    first = min(loss.start, loss.first)
+    if best - first > max(2 * blown_up * abs(first), noise):
         # It blew up within the first stretch.
         return int(loss.steps[0])
-    if rise > max(_BLOWN_UP * abs(best), 3 * _DEVIATIONS * noise) and loss.end > loss.start + noise:
+    if rise > max(blown_up * abs(best), 3 * _DEVIATIONS * noise) and loss.end > loss.start + noise:
         return loss.rise_began(noise / 2)
     return None
 
 
 def _norm_rose(case: Case, norm: Trend) -> int | None:
     """The same for the global norm. While the loss falls, its growth is part of learning."""
+    low = min(norm.levels.min(), norm.start)
     if case.has_learned or norm.end - norm.start < math.log(_OVER_THE_START):
         return None
-    if norm.end - min(norm.levels.min(), norm.start) < math.log(_NORM_GROWTH):
+    if norm.end - low < math.log(_NORM_GROWTH):
         return None
+    # Norms wander in a healthy run, so the rise is traced back from where it was well under way.
+    under_way, halfway = (
+        norm.rise_began(share * (norm.end - norm.levels.min())) for share in (0.25, 0.5)
+    )
     if norm.levels.min() - norm.start > math.log(_OVER_THE_START):
         return int(norm.steps[0])
-    return norm.rise_began(max(norm.noise, 0.1))
+    return max(2 * under_way - halfway, norm.rise_began(max(norm.noise, 0.1)))
 
 
 def _leaders(case: Case) -> list[int]:
@@ -93,10 +109,9 @@ def _leaders(case: Case) -> list[int]:
 
 def _advice(case: Case, step: int) -> str:
     if case.has_updates:
-        return (
-            f"If no finding above says why, look for what changed near step {step:,} in the data or "
-            "the loss. If the loss rose from the start, check that updates are added, not subtracted."
-        )
+        if step <= case.step_at(case.stretches[min(2, len(case.stretches) - 1)][0]):
+            return "Check that the updates are added to the params, as optax.apply_updates does."
+        return f"Look for what changed near step {step:,}: in the data, the loss or a schedule."
     return (
         f"Resume from before step {step:,}, and lower the rate about 3-fold. gg.stabilize limits "
         "the updates, and records whether their size or their sign is at fault."
@@ -109,7 +124,7 @@ def _as_watched(case: Case) -> Iterator[Finding]:
     has_seen_the_best = (
         case.loss is not None and case.history.steps[0] <= since - len(case.history) / 10
     )
-    if since and not has_seen_the_best:
+    if since and not has_seen_the_best and not nonfinite_scalars(case.history, "loss")[-1]:
         message = "By the watch of stabilize, the loss has been well above its best since then."
         yield case.finding(
             "diverged",

@@ -47,14 +47,16 @@ def _by_movement(case: Case, tail: np.ndarray) -> Iterator[Finding]:
     real = np.where(asked[tail] > 0, unmoved[tail], np.nan)
     is_rounded = is_live & (largest > _HALF_PRECISION) & (median(real) >= _MOSTLY)
     is_rounded &= np.fmax.reduce(history.signals["update/ratio"][tail], axis=0) > _HALF_PRECISION
+    # Against weights that start at zero, any step is large.
+    is_sized = is_live & (history.signals["weight/norm"][case.indices[0]] > 0)
     if (columns := np.flatnonzero(is_rounded)).size:
         yield _rounded(case, columns[np.argsort(-gradient[columns])], real)
     elif not case.is_long or not is_live.any():
         return
     elif not largest[is_live].any():
         yield _rate_of_zero(case, _since(case, asked[:, is_live] > 0), np.flatnonzero(is_live))
-    elif (largest[is_live] < _TOO_SMALL).all() and not case.has_learned:
-        yield _too_small(case, np.flatnonzero(is_live), float(largest[is_live].max()), gradient)
+    elif is_sized.any() and (largest[is_sized] < _TOO_SMALL).all() and not case.has_learned:
+        yield _too_small(case, np.flatnonzero(is_sized), float(largest[is_sized].max()), gradient)
     elif (columns := np.flatnonzero(is_live & (largest == 0) & (asked > 0).any(axis=0))).size:
         # A leaf that never moved is frozen on purpose.
         yield case.finding(
@@ -63,7 +65,7 @@ def _by_movement(case: Case, tail: np.ndarray) -> Iterator[Finding]:
             _since(case, asked[:, columns] > 0),
             columns,
             f"{case.names(columns)} used to move, and since then got updates of exactly 0.",
-            "Unless it was frozen, a moment has become infinite: keep the optimizer's state in float32.",
+            "Unless it was frozen, a moment is infinite: keep the optimizer's state in float32.",
             is_failing=True,
             evidence="update/ratio",
         )

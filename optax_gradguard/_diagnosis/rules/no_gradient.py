@@ -41,7 +41,7 @@ def find(case: Case) -> Iterator[Finding]:
         "Look just after that leaf for a stop_gradient, rounding, sampling or a dead ReLU, or see "
         "that the loss uses it. If it is frozen on purpose, leave it out of the tree."
         if is_from_start
-        else "Its units have died or saturated. Lower the rate about 3-fold, or normalise its inputs."
+        else "Its units have died or saturated. Lower the rate about 3-fold, or add normalisation."
     )
     yield case.finding(
         "no_gradient", "No gradient", step, columns, message, advice, is_failing=True
@@ -74,7 +74,11 @@ def _dead(case: Case, sizes: np.ndarray, indices: np.ndarray) -> dict[int, int]:
     """By column, the step since which a leaf has had no gradient worth the name."""
     tail = sizes[indices[-max(len(indices) // 5, _LEAST_STEPS) :]]
     peaks = np.fmax.reduce(tail, axis=0)
-    floor = max(_TINY, NOISE_FLOOR * float(np.fmax.reduce(peaks)))
+    # Beside a leaf that has blown up, a healthy one would look like noise.
+    largest = np.fmin(
+        np.fmax.reduce(peaks), np.fmax.reduce(sizes[indices[:_LEAST_STEPS]], axis=None)
+    )
+    floor = max(_TINY, NOISE_FLOOR * float(largest))
     is_dead = peaks < floor
     if is_dead.all() and case.has_learned:
         return {}  # The run has fitted its data.

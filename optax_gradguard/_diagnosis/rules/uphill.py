@@ -7,6 +7,7 @@ import numpy as np
 
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
+from optax_gradguard._diagnosis.trends import median
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._text.numbers import number
 
@@ -21,10 +22,14 @@ EXPLAINS = (
 )
 
 # Momentum can turn single updates uphill, but on average it still opposes the gradient.
-_UPHILL = 0.1
+_UPHILL = 0.2
+# Weight decay alone makes steps of about this size, in no particular direction.
+_LEAST_RATIO = 1e-5
 _LEAST_STRETCHES = 2
 # An update that `optax.masked` passed through is the gradient itself.
 _SAME_DIRECTION = 0.999
+_SIGN = "Check the sign: a chain must end in optax.scale_by_learning_rate, which negates."
+_SCHEDULE = "The rate has turned negative, so hold the schedule at 0 past its end."
 _RATE = re.compile(r"(^|[/_])(lr|rate)$", re.IGNORECASE)
 
 
@@ -46,12 +51,14 @@ def _by_direction(case: Case) -> Iterator[Finding]:
     cosines = case.history.signals["update/uphill"]
     levels = case.levels(cosines)[0][:, case.live_columns]
     # Once a run has blown up its updates say little, so the first stretches that climb count.
-    climbs = levels > _UPHILL
+    ratios = case.levels(case.history.signals["update/asked"])[0][:, case.live_columns]
+    climbs = (levels > _UPHILL) & (ratios > _LEAST_RATIO)
     if len(levels) >= _LEAST_STRETCHES:
         climbs[:-1] &= climbs[1:] | np.isnan(levels[1:])
         climbs[-1] &= climbs[-2]
     else:
-        climbs &= levels > _SAME_DIRECTION
+        # With so few steps, most leaves must agree, or the update must be the gradient itself.
+        climbs &= (levels > _SAME_DIRECTION) | (median(levels.T)[:, None] > 2 * _UPHILL)
     if not climbs.any():
         return
     start = climbs.argmax(axis=0)
@@ -68,10 +75,12 @@ def _by_direction(case: Case) -> Iterator[Finding]:
             "optax.masked passes the leaves that it leaves out on as raw gradients. To freeze "
             "them, use optax.selective_transform."
         )
+    elif step > 2 and first == 0:
+        advice = f"{_SIGN} If the run went well at first: {_SCHEDULE.lower()}"
     elif first == 0:
-        advice = "Check the sign: a chain must end in optax.scale_by_learning_rate, which negates."
+        advice = _SIGN
     else:
-        advice = "The learning rate has turned negative. Hold the schedule at 0 past its end."
+        advice = _SCHEDULE
     message = f"In {case.names(columns)}, the cosine of update and gradient is {cosine:+.2f}."
     yield case.finding(
         "uphill",
@@ -102,7 +111,7 @@ def _by_logged_rate(case: Case) -> Iterator[Finding]:
                 case.step_at(is_negative.argmax()),
                 [],
                 f"{printable(name)} went down to {number(np.nanmin(rates))}.",
-                "The learning rate has turned negative. Hold the schedule at 0 past its end.",
+                _SCHEDULE,
                 is_failing=True,
                 evidence="loss",
             )

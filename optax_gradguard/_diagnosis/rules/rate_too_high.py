@@ -1,0 +1,161 @@
+"""Updates that are too large for the weights, or weights that run away."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from optax_gradguard._diagnosis.case import LEAST_STEPS, Case
+from optax_gradguard._diagnosis.finding import Finding
+from optax_gradguard._diagnosis.trends import median
+from optax_gradguard._text.numbers import number
+
+EXPLAINS = ("diverged", "spike", "nonfinite", "no_gradient", "stuck", "lost_updates", "rolled_back")
+
+# A step's size is taken over that of the weights at the start, as the median over the leaves.
+_USUAL = 0.007
+_SUSPECT = 0.04
+"""Healthy runs reach this in their first steps, so it counts only if harm follows."""
+_FAR_TOO_LARGE = 0.15
+_FAR_OVER_THE_LIMIT = 7.0
+# Weights that have far to go take large steps too, but each is close to the way downhill.
+_STRAIGHT = -0.65
+_RUNAWAY = 10.0
+
+
+def find(case: Case) -> Iterator[Finding]:
+    if not len(case.indices) or not case.history.paths:
+        return
+    if case.has_updates:
+        yield from _by_steps(case) if case.is_long else _by_counts(case)
+    elif case.is_long and case.history.signal == "weight":
+        yield from _by_weights(case)
+
+
+def _by_counts(case: Case) -> Iterator[Finding]:
+    """With no ring: the latest step is far over the limit, and most steps were over it too."""
+    signals, columns, steps = (
+        case.history.signals,
+        case.live_columns,
+        case.step_at(case.indices[-1]),
+    )
+    asked, limit = (signals[f"update/{x}"][case.indices[-1], columns] for x in ("asked", "limit"))
+    with np.errstate(all="ignore"):
+        size, over = float(median(asked)), float(median(asked / limit))
+    share = float(median(case.branch.counts("update/limited")[columns] / steps))
+    if steps >= LEAST_STEPS and size > _SUSPECT and over > _FAR_OVER_THE_LIMIT and share > 0.5:
+        yield case.finding(
+            "rate_too_high",
+            "The rate is too high",
+            (1, steps),
+            columns[np.argsort(-asked)[:10]],
+            f"The latest step was {number(size)} of the weights' size, where {_USUAL} is usual. A "
+            f"typical leaf was over the limit at {share:.0%} of all steps.",
+            f"Lower the rate about {_round(size / _USUAL):,}-fold.",
+            is_failing=not case.is_limited,
+            evidence="update/ratio",
+        )
+
+
+def _by_steps(case: Case) -> Iterator[Finding]:
+    signals = case.history.signals
+    weights = case.levels(signals["weight/norm"])[0]
+    start = signals["weight/norm"][case.indices[0]]
+    columns = np.intersect1d(np.flatnonzero(start > 0), case.live_columns)
+    if not columns.size:
+        return
+    with np.errstate(all="ignore"):
+        growth = (weights / start)[:, columns]
+        asked = case.levels(signals["update/asked"])[0][:, columns]
+        by_leaf = asked if case.is_limited else asked * np.fmax(growth, 1)
+        # The limit allows for weights that start small, and for those that have far to go.
+        over = median((asked / case.levels(signals["update/limit"])[0][:, columns]).T)
+    sizes, cosines = (
+        median(x.T) for x in (by_leaf, case.levels(signals["update/uphill"])[0][:, columns])
+    )
+    is_large = (sizes > _SUSPECT) & ~(cosines > 0.2)
+    if case.is_limited:
+        is_large &= over > _FAR_OVER_THE_LIMIT
+        if 4 * is_large.sum() < len(sizes):
+            return
+    if not is_large.any():
+        return
+    first = int(is_large.argmax())
+    is_far = (sizes > _FAR_TOO_LARGE) & ~(over < _FAR_OVER_THE_LIMIT) & (cosines > _STRAIGHT)
+    is_harmed = _is_harmed(case, first)
+    if not (case.is_limited or is_harmed or is_far.any()) or _gradient_grew_first(case, first):
+        return
+    size = float(np.quantile(sizes[is_large], 0.9))
+    calm = np.flatnonzero(sizes[:first] < 2 * _USUAL)
+    began = int(calm[-1]) + 1 if calm.size else 0
+    order = np.argsort(-np.nan_to_num(np.fmax.reduce(by_leaf if case.is_limited else growth)))
+    worst = case.names(columns[order[:1]])
+    message = f"A step was {number(size)} of the weights' size, where {_USUAL} is usual. "
+    if case.is_limited:
+        message += (
+            f"The limit cut a typical one {number(float(np.nanmedian(over[is_large])))}-fold."
+        )
+    else:
+        message += f"{worst} grew {number(float(np.fmax.reduce(growth[:, order[0]])))}-fold."
+    advice = f"Lower the rate about {_round(size / _USUAL):,}-fold."
+    if 4 * first > len(sizes):
+        advice += " The steps began small, so check that the schedule does not rise."
+    yield case.finding(
+        "rate_too_high",
+        "The rate is too high",
+        case.step_at(case.stretches[began][0]),
+        columns[order[:10]],
+        message,
+        advice,
+        is_failing=not case.is_limited or (is_harmed and not case.has_learned),
+        evidence="update/ratio",
+    )
+
+
+def _round(factor: float) -> int:
+    """To 3, 10, 30 and so on, as the estimate is no finer."""
+    halves = max(round(2 * math.log10(min(factor, 1e9))), 1)
+    return 10 ** (halves // 2) * (3 if halves % 2 else 1)
+
+
+def _is_harmed(case: Case, stretch: int) -> bool:
+    """Whether the loss overshot from a stretch on, or the gradients died or blew up."""
+    levels = case.norm_levels[0]
+    was_alive = np.flatnonzero(case.history.norms[case.indices[0]] > 0)
+    has_died = ~(case.history.norms[case.tail][:, was_alive] > 0).any(axis=0)
+    if 2 * has_died.sum() > len(was_alive) and not np.isnan(levels[0]).all():
+        return True
+    if (loss := case.loss) is None:
+        return False
+    is_later = loss.steps >= case.step_at(case.stretches[stretch][0])
+    before = min(loss.start, loss.first) if is_later.all() else loss.levels[~is_later].min()
+    margin = max(4 * loss.noise, 0.5 * abs(before)) if not is_later.all() else abs(before)
+    is_fair = not is_later.all() or abs(before) > loss.noise / 4
+    return bool(is_fair and (loss.levels[is_later] > before + margin).any())
+
+
+def _gradient_grew_first(case: Case, stretch: int) -> bool:
+    """Plain SGD takes larger steps whenever the gradient grows, and then they are a symptom."""
+    norm = case.log_norm
+    if norm is None or stretch < 4:
+        return False
+    earlier = norm.levels[norm.steps < case.step_at(case.stretches[stretch - 1][0])]
+    return bool(earlier.size and earlier[-1] - np.median(earlier) > math.log(5))
+
+
+def _by_weights(case: Case) -> Iterator[Finding]:
+    """For a tracker that is given the weights."""
+    start = case.history.norms[case.indices[0]]
+    columns = np.flatnonzero(start > 0)
+    growth = case.norm_levels[0][:, columns] / start[columns]
+    if columns.size and (typical := median(growth.T))[-1] > _RUNAWAY:
+        order = np.argsort(-np.nan_to_num(growth[-1]))
+        yield case.finding(
+            "rate_too_high",
+            "The weights run away",
+            case.step_at(case.stretches[int((typical > 2).argmax())][0]),
+            columns[order[:10]],
+            f"A typical leaf grew {number(typical[-1])}-fold.",
+            f"Unless they have far to go, lower the rate about {_round(typical[-1]):,}-fold.",
+            is_failing=True,
+        )
