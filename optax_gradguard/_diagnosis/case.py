@@ -33,6 +33,7 @@ class Case:
         self.history = self.branch.history
         self.indices = np.flatnonzero(measured(self.history))
         self.notes: list[str] = []
+        self._label = self.source.label if len(run.sources) > 1 or self.source.member else ""
         self.has_rivals = any(
             other.history.signal == "gradient"
             and other is not self.source
@@ -145,6 +146,10 @@ class Case:
     ) -> Finding:
         """A finding of this case. `step` is a pair if it began somewhere between two steps."""
         span = step if isinstance(step, tuple) else (step, step)
+        is_state = code in ("uphill", "lost_updates", "rate_too_high", "no_gradient")
+        if is_state and self.earlier is None and len(self.history) and step == self.step_at(0):
+            # It held at the first recorded step already, so it may have begun at any before.
+            span = min(1, span[0]), span[0]
         turn, name = self.branch.turn, ""
         if turn is not None:
             name = f"{'phase' if turn.is_restart else 'abandoned branch'} {self.branch_number}"
@@ -161,5 +166,5 @@ class Case:
             _evidence=evidence,
             _source_number=self.source_number,
             _branch=self.branch_number,
-            _branch_name=name,
+            _where=", ".join(filter(None, [self._label, name])),
         )

@@ -179,7 +179,18 @@ def _causes_first(case: Case) -> list[tuple[Finding, bool]]:
             first = causes[0]
         order.append(first)
         left.remove(first)
-    return [(found[i][0], matters[i]) for i in order]
+    results = []
+    for place, i in enumerate(order):
+        finding = found[i][0]
+        causes = [
+            found[j][0] for j in order[:place] if i in symptoms[j] and found[j][0]._is_failing
+        ]
+        if causes and finding.advice:
+            # Its own advice would compete with that for its cause.
+            advice = f"This may follow from a finding above ({causes[0].code}). Mend that first."
+            finding = dataclasses.replace(finding, advice=advice)
+        results.append((finding, matters[i]))
+    return results
 
 
 def _without_findings(case: Case) -> tuple[str, str]:
@@ -225,7 +236,7 @@ def _blind_spots(case: Case) -> Iterator[str]:
     if len(later) and (missing := int(later[-1]) - counted - len(later)) > 0:
         yield (
             f"{count_of(missing, 'step')} that were neither recorded nor counted. "
-            "`writer.write(opt_state)` also writes the state's counts."
+            "writer.write(opt_state) also writes the state's counts."
         )
 
 

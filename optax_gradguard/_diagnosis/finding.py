@@ -36,8 +36,8 @@ class Finding:
     """The quantity that shows it best: "norms", "loss", or a key of `History.signals`."""
     _source_number: int = dataclasses.field(repr=False, default=0)
     _branch: int = dataclasses.field(repr=False, default=0)
-    _branch_name: str = dataclasses.field(repr=False, default="")
-    """What a branch that the run has left is called."""
+    _where: str = dataclasses.field(repr=False, default="")
+    """Its source, if the run has several, and its branch, if the run has left that."""
 
     def __str__(self) -> str:
         return "\n".join(text for text, _ in finding_lines(self))
@@ -47,7 +47,7 @@ def when(finding: Finding) -> str:
     """When and where a finding began, as far as that is known."""
     first, last = finding._span
     text = f"step {first:,}" if first == last else f"within steps {first:,} to {last:,}"
-    return ", ".join(filter(None, [finding.source, finding._branch_name, text]))
+    return ", ".join(filter(None, [finding._where, text]))
 
 
 def finding_lines(finding: Finding) -> list[Styled]:

@@ -2,12 +2,14 @@
 
 import importlib.util
 import os
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 from optax_gradguard.__main__ import main
+from tests.support import ROOT
 from tests.writers.runs import HOSTILE, history_of, statistics_of, write
 
 FLAGS = [
@@ -45,7 +47,7 @@ def visit(browser, log):
     page.wait_for_selector("body[data-ready]")
     yield page
     page.close()
-    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [address]
+    assert {url for url in requests if not url.startswith(("data:", "blob:"))} == {address}
     assert not errors
 
 
@@ -54,11 +56,18 @@ def opened(browser, tmp_path_factory):
     norms = np.tile([1.0, 2, 3, 4, 5], (100, 1))
     norms[2, 2], norms[59, 3], norms[80:, 1] = 500, np.nan, 0
     log = tmp_path_factory.mktemp("page") / "&lt;run.jsonl"
-    yield from visit(browser, write(log, history_of(norms, PATHS), loss=np.linspace(3, 1, 100)))
+    yield from visit(
+        browser,
+        write(
+            log, history_of(norms, PATHS, actions=np.uint8(norms > 10)), loss=np.linspace(3, 1, 100)
+        ),
+    )
 
 
 @pytest.fixture
 def page(opened):
+    opened.set_viewport_size({"width": 1280, "height": 1500})
+    opened.emulate_media(color_scheme="light")
     opened.evaluate("zoomOut().then(() => scrollTo(0, 0))")
     opened.fill("#search", "")
     return opened
@@ -98,7 +107,8 @@ def heatmap_point(page, across, down):
 def test_what_went_wrong_comes_first(page):
     assert page.locator("section").first.get_attribute("id") == "findings"
     steps = page.locator("#findings .step").all_text_contents()
-    assert steps == ["step 3", "step 60", "step 60", "step 81"]
+    assert steps == ["step 81", "step 3", "step 60"]
+    assert page.text_content("#verdict") == "Failing: No gradient, step 81."
     traces = page.evaluate("Object.fromEntries(byId('timeline').data.map((t) => [t.name, t]))")
     assert traces["loss"]["y"] == np.linspace(3, 1, 100).tolist()
     assert traces["global norm"]["y"][0] == pytest.approx(55**0.5)
@@ -116,7 +126,7 @@ def test_names_stay_text_everywhere(page):
     assert heatmap_labels(page) == PATHS
     page.mouse.move(*heatmap_point(page, 0.03, 0.5))
     tooltip = page.wait_for_selector("#tooltip").text_content()
-    assert tooltip == f"{HOSTILE}\nstep 3\nnorm 500\nbound 10\nexploding"
+    assert tooltip == f"{HOSTILE}\nstep 3\nnorm 500\nbound 10\nexploding\nclipped"
     assert page.locator("b").count() == 0
 
 
@@ -131,16 +141,107 @@ def test_dragging_zooms_every_plot_and_a_double_click_zooms_out(page):
     assert heatmap_labels(page) == PATHS[1:4]
     # On a busy machine, two clicks may come too far apart to count as a double one.
     page.evaluate("byId('heatmap')._context.doubleClickDelay = 60000")
+    page.evaluate("showLeaf(4)")
     page.mouse.dblclick(*heatmap_point(page, 0.5, 0.5))
     page.mouse.dblclick(*heatmap_point(page, 0.5, 0.5))
     page.locator("#heatmap .ytick text", has_text=PATHS[0]).wait_for()
     assert step_ranges(page) == whole
+    assert page.text_content("#leaf-name") == PATHS[4]
 
 
-def test_a_finding_leads_to_its_step_and_leaf(page):
+def test_a_finding_brings_its_step_and_leaf_into_view(page):
+    page.set_viewport_size({"width": 1280, "height": 500})
+    page.evaluate("Plotly.relayout('heatmap', {'yaxis.range[0]': 4.5, 'yaxis.range[1]': 3.5})")
+    assert "It was clipped." in page.text_content("#findings li:has-text('step 3')")
     page.click("#findings button >> text='step 3'")
+    page.wait_for_function("document.activeElement.id === 'leaf-section'")
     assert step_ranges(page) == [[0, 20]] * 3
-    assert page.text_content("#leaf-name") == HOSTILE
+    assert (page.text_content("#leaf-name"), heatmap_labels(page)) == (HOSTILE, PATHS)
+    box = page.locator("#leaf").bounding_box()
+    assert 0 <= box["y"] < 500 - box["height"]
+
+
+@pytest.mark.parametrize("keys", [["Escape"], ["Tab", "Enter"]])
+def test_the_keyboard_alone_zooms_in_and_out(page, keys):
+    whole = step_ranges(page)
+    page.focus("#findings button >> text='step 60'")
+    page.keyboard.press("Enter")
+    page.wait_for_function("document.activeElement.id === 'leaf-section'")
+    assert step_ranges(page) != whole
+    for key in keys:
+        page.keyboard.press(key)
+    assert step_ranges(page) == whole
+
+
+def test_at_phone_width_the_plots_are_readable_and_keep_the_layers_number(long_page):
+    long_page.set_viewport_size({"width": 420, "height": 800})
+    long_page.wait_for_function("byId('leaf').layout.width < 420")
+    for plot in PLOTS:
+        assert long_page.locator(f"#{plot} .nsewdrag").first.bounding_box()["width"] > 190
+    assert [re.sub(r"\D", "", label) for label in heatmap_labels(long_page)] == ["0", "1"]
+    assert long_page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+def test_a_leaf_that_is_zero_after_a_spike_keeps_a_log_axis_and_its_dip_is_explained(browser, log):
+    norms, bounds = np.ones((40, 1)), np.full((40, 1), 10.0)
+    norms[9], bounds[9], norms[30:] = 1e4, 2, 0
+    for page in visit(browser, write(log, history_of(norms, bounds=bounds))):
+        assert page.evaluate("byId('leaf').layout.yaxis.type") == "log"
+        assert "dips at a spike" in page.locator("#bound-note:visible").text_content()
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_colours_follow_the_system_and_text_has_contrast(page, scheme):
+    page.emulate_media(color_scheme=scheme)
+    page.wait_for_function("byId('leaf').layout.paper_bgcolor === colour('paper')")
+
+    def luminance(name):
+        channels = np.frombuffer(bytes.fromhex(page.evaluate("colour", name)[1:]), np.uint8) / 255
+        linear = np.where(channels < 0.04045, channels / 12.92, ((channels + 0.055) / 1.055) ** 2.4)
+        return linear @ [0.2126, 0.7152, 0.0722] + 0.05
+
+    assert (luminance("paper") < 0.1) == (scheme == "dark")
+    for text in ("ink", "faint", "nonfinite", "exploding", "vanishing", "skipped", "clear"):
+        for ground in ("paper", "chosen"):
+            low, high = sorted([luminance(text), luminance(ground)])
+            assert high / low >= 4.5, (text, ground)
+
+
+def test_after_going_away_and_back_the_controls_agree_with_the_plots(browser, log):
+    for page in visit(browser, write(log, history_of([[1, 100]] * 3, ["a", "b"], bound=np.inf))):
+        page.fill("#search", "b")
+        page.select_option("#scale", "relative")
+        page.goto("about:blank")
+        page.go_back()
+        page.wait_for_selector("body[data-ready]")
+        assert shown_paths(page) == (["b"] if page.input_value("#search") else ["b", "a"])
+        cell = page.evaluate("byId('heatmap').data[0].z[1][0]")
+        assert cell == pytest.approx(0 if page.input_value("#scale") == "relative" else 2)
+
+
+def test_each_source_and_branch_can_be_chosen_with_its_weights_and_events(browser, log):
+    log.write_bytes((ROOT / "tests/fixtures/log_v2.jsonl").read_bytes().replace(b"seeds", b"<b>"))
+    for page in visit(browser, log):
+        assert page.locator("#source option").all_text_contents() == [
+            *("['opt'], abandoned branch 0", "['opt']"),
+            *("['<b>'], member 0", "['<b>'], member 1"),
+        ]
+        assert page.locator(".sweep tbody td:nth-child(2)").all_text_contents() == [
+            "unknown",
+            "failing",
+        ]
+        page.select_option("#source", label="['opt']")
+        page.select_option("#scale", "weight/norm")
+        assert 10 ** np.array(page.evaluate("byId('heatmap').data[0].z"))[:, 0] == pytest.approx(
+            [3, 4]
+        )
+        assert {"weight norm", "update ratio"} <= set(
+            page.evaluate("byId('leaf').data.map((t) => t.name)")
+        )
+        assert "return" in page.evaluate("byId('timeline').data.map((t) => t.name)")
+        page.click("#findings button >> text=abandoned branch 0, step 3")
+        assert page.input_value("#source") == "0"
+        assert "clipped" in page.evaluate("byId('timeline').data.map((t) => t.name)")
 
 
 def test_the_table_is_searched_sorted_and_plotted(page):
@@ -149,6 +250,9 @@ def test_the_table_is_searched_sorted_and_plotted(page):
     page.fill("#search", "<b>$x")
     assert shown_paths(page) == [HOSTILE]
     assert page.text_content("#shown").startswith("1 of 5")
+    for spelling in ("blocks.0.bias", "grad/norm/blocks.0.bias", "blocks[0]['bias']"):
+        page.fill("#search", spelling)
+        assert shown_paths(page) == [".blocks[0].bias"]
     page.fill("#search", "")
     page.click("#leaves th >> text=peak")
     assert shown_paths(page) == [PATHS[i] for i in (2, 4, 3, 1, 0)]
@@ -172,10 +276,12 @@ def test_a_long_run_is_drawn_thinner_with_all_of_its_spikes(long_page):
     assert traces["nonfinite"]["x"] == [15_000]
     cells = np.array(long_page.evaluate("byId('heatmap').data[0].z"))
     assert 10 ** cells.max(axis=1) == pytest.approx([9, 900])
+    curve = long_page.evaluate("showLeaf(1).then(() => byId('leaf').data[0])")
+    assert curve["x"][np.argmax(curve["y"])] == 12_345
     assert heatmap_labels(long_page) == [f"layers_{i}.attention.kernel" for i in range(2)]
 
 
 def test_a_log_of_statistics_shows_its_vanishing_fractions(statistics_page):
-    assert "Vanishing elements" in statistics_page.text_content("#findings")
+    assert "elements were under the threshold" in statistics_page.text_content("#findings")
     assert not statistics_page.is_visible("#timeline")
     assert statistics_page.evaluate("byId('heatmap').data[0].z") == [[25, 29], [50, 100]]

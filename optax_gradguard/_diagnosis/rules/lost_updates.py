@@ -47,14 +47,17 @@ def _by_movement(case: Case, tail: np.ndarray) -> Iterator[Finding]:
     real = np.where(asked[tail] > 0, unmoved[tail], np.nan)
     is_rounded = is_live & (largest > _HALF_PRECISION) & (median(real) >= _MOSTLY)
     is_rounded &= np.fmax.reduce(history.signals["update/ratio"][tail], axis=0) > _HALF_PRECISION
+    # A schedule that has ended may leave a rounding error in place of 0.
+    next_to_zero = np.fmin(1e-5 * np.fmax.reduce(asked, axis=0), _TOO_SMALL)
     # Against weights that start at zero, any step is large.
     is_sized = is_live & (history.signals["weight/norm"][case.indices[0]] > 0)
     if (columns := np.flatnonzero(is_rounded)).size:
         yield _rounded(case, columns[np.argsort(-gradient[columns])], real)
     elif not case.is_long or not is_live.any():
         return
-    elif not largest[is_live].any():
-        yield _rate_of_zero(case, _since(case, asked[:, is_live] > 0), np.flatnonzero(is_live))
+    elif (largest <= next_to_zero)[is_live].all():
+        moved = (asked > next_to_zero)[:, is_live]
+        yield _rate_of_zero(case, _since(case, moved), np.flatnonzero(is_live))
     elif is_sized.any() and (largest[is_sized] < _TOO_SMALL).all() and not case.has_learned:
         yield _too_small(case, np.flatnonzero(is_sized), float(largest[is_sized].max()), gradient)
     elif (columns := np.flatnonzero(is_live & (largest == 0) & (asked > 0).any(axis=0))).size:
@@ -100,7 +103,7 @@ def _rate_of_zero(case: Case, step: int, columns: np.ndarray) -> Finding:
         "The rate is zero",
         step,
         columns,
-        f"Every update has been exactly 0 for {case.step_at(case.indices[-1]) - step + 1:,} steps.",
+        f"Every update has been 0, or next to it, for {case.step_at(case.indices[-1]) - step + 1:,} steps.",
         "If the schedule has ended, make it as long as the run: it counts steps, not epochs.",
         is_failing=True,
         evidence="update/ratio",

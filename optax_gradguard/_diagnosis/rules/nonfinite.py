@@ -123,7 +123,7 @@ def _in_scalars(case: Case) -> Iterator[Finding]:
             "or a masked mean over no elements."
             if is_loss
             else "If the training loss is finite, look at the evaluation's data, and at batch "
-            "statistics, which `guard_model_state` protects."
+            "statistics, which gg.guard_model_state protects."
         )
         yield case.finding(
             "nonfinite",
@@ -159,8 +159,8 @@ def _in_arguments(case: Case) -> Iterator[Finding]:
             min(found)[0],
             [],
             f"The guard skipped {count_of(sum(n for _, n in found), 'step')} with no leaf at "
-            "fault. The loss, or another extra argument of `update`, held a NaN or Inf.",
-            "Check what that step passed as `value=`, or what its `grad_fn` returned.",
+            "fault. The loss, or another extra argument of update, held a NaN or Inf.",
+            "Check what that step passed as value=, or what its grad_fn returned.",
             is_failing=False,
             evidence="loss",
         )

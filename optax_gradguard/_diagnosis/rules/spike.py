@@ -183,7 +183,7 @@ def _unrecorded(case: Case) -> Iterator[Finding]:
         f"In {case.names(columns)}, up to {count_of(int(counts.max()), 'time')}. "
         f"{said(case, action_in(gaps[0], 'exploding', paths[columns[0]]))} The state counted "
         f"these, but their steps were not recorded.{later}",
-        "To see their steps and sizes, keep a `history` as long as the time between two writes.",
+        "To see their steps and sizes, keep a history as long as the time between two writes.",
         is_failing=False,
     )
 

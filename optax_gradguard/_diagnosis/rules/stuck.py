@@ -16,6 +16,8 @@ _LONG_STREAK = 10
 _MOST_SKIPPED = 0.5
 # A step that is cut to this share of its size makes no progress worth the name.
 _HELD_BACK = 1e-2
+# A limit that cuts that much of a huge step still leaves one above this ratio.
+_CRAWLING = 1e-4
 
 
 def find(case: Case) -> Iterator[Finding]:
@@ -91,7 +93,8 @@ def _held_back(case: Case) -> Iterator[Finding]:
             cuts["max_norm"] = np.where(clipped, history.bounds[tail] / history.norms[tail], 1)
         if case.is_limited:
             ratios, asked = (history.signals[f"update/{x}"][tail] for x in ("ratio", "asked"))
-            cuts["max_ratio"] = np.where((asked > 0) & (ratios < 1e-4), ratios / asked, 1)
+            if (median(np.where(asked > 0, ratios, np.nan)) < _CRAWLING).any():
+                cuts["max_ratio"] = np.where(asked > 0, ratios / asked, np.nan)
     for argument, cut in cuts.items():
         if (share := float(median(median(cut)))) < _HELD_BACK:
             yield case.finding(

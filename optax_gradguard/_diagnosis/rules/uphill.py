@@ -7,7 +7,7 @@ import numpy as np
 
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
-from optax_gradguard._diagnosis.trends import median
+from optax_gradguard._diagnosis.trends import sample
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._text.numbers import number
 
@@ -25,7 +25,7 @@ EXPLAINS = (
 _UPHILL = 0.2
 # Weight decay alone makes steps of about this size, in no particular direction.
 _LEAST_RATIO = 1e-5
-_LEAST_STRETCHES = 2
+_DEVIATIONS = 3.0
 # An update that `optax.masked` passed through is the gradient itself.
 _SAME_DIRECTION = 0.999
 _SIGN = "Check the sign: a chain must end in optax.scale_by_learning_rate, which negates."
@@ -49,26 +49,13 @@ def unchecked(case: Case) -> str:
 
 def _by_direction(case: Case) -> Iterator[Finding]:
     cosines = case.history.signals["update/uphill"]
-    levels = case.levels(cosines)[0][:, case.live_columns]
-    # Once a run has blown up its updates say little, so the first stretches that climb count.
-    ratios = case.levels(case.history.signals["update/asked"])[0][:, case.live_columns]
-    climbs = (levels > _UPHILL) & (ratios > _LEAST_RATIO)
-    if len(levels) >= _LEAST_STRETCHES:
-        climbs[:-1] &= climbs[1:] | np.isnan(levels[1:])
-        climbs[-1] &= climbs[-2]
-    else:
-        # With so few steps, most leaves must agree, or the update must be the gradient itself.
-        climbs &= (levels > _SAME_DIRECTION) | (median(levels.T)[:, None] > 2 * _UPHILL)
-    if not climbs.any():
+    moves = case.history.signals["update/asked"] > _LEAST_RATIO
+    found = _climbing(case, cosines, moves) if case.is_long else _climbing_now(case, cosines, moves)
+    if not found:
         return
-    start = climbs.argmax(axis=0)
-    later = np.arange(len(levels))[:, None] >= start
-    known = np.count_nonzero(later & ~np.isnan(levels), axis=0)
-    lasting = np.count_nonzero(later & (levels > 0), axis=0) >= 0.9 * known
-    if not (chosen := np.flatnonzero(climbs.any(axis=0) & lasting)).size:
-        return
-    first, columns = int(start[chosen].min()), case.live_columns[chosen]
-    cosine = float(np.nanmedian(levels[first:, chosen]))
+    first, columns = min(found.values()), np.array(list(found))
+    later = np.concatenate(case.stretches[first:])
+    cosine = float(np.median(cosines[later][:, columns][moves[later][:, columns]]))
     step = _turning_step(case, cosines[:, columns], first)
     if cosine > _SAME_DIRECTION and len(columns) < len(case.live_columns):
         advice = (
@@ -92,6 +79,34 @@ def _by_direction(case: Case) -> Iterator[Finding]:
         is_failing=True,
         evidence="loss",
     )
+
+
+def _climbing(case: Case, cosines: np.ndarray, moves: np.ndarray) -> dict[int, int]:
+    """By column, the stretch from which a leaf's updates climb to the end."""
+    samples = [sample(stretch) for stretch in case.stretches]
+    counts = np.array([(moves[x] & (cosines[x] != 0)).sum(axis=0) for x in samples])
+    sums = np.array([np.where(moves[x], np.nan_to_num(cosines[x]), 0).sum(axis=0) for x in samples])
+    found = {}
+    for column in case.live_columns.tolist():
+        own, count = sums[:, column], counts[:, column]
+        # The split that leaves the most climbing after it, beyond what chance gives.
+        first = int(np.argmax(np.cumsum((own - _UPHILL * count)[::-1])[::-1]))
+        total, steps = own[first:].sum(), count[first:].sum()
+        # The cosine of a leaf with one element is 1 or -1, so a few steps prove nothing.
+        if total > max(_UPHILL * steps, _DEVIATIONS * steps**0.5):
+            found[column] = first
+    return found
+
+
+def _climbing_now(case: Case, cosines: np.ndarray, moves: np.ndarray) -> dict[int, int]:
+    """With few steps, nearly all leaves must agree, or an update must be the gradient itself."""
+    history, index, columns = case.history, case.indices[-1], case.live_columns
+    climbs = ((cosines[index] > _UPHILL) & moves[index])[columns]
+    if climbs.sum() < max(0.9 * len(columns), 2):
+        sizes = history.signals["update/asked"][index] * history.signals["weight/norm"][index]
+        is_same = np.isclose(sizes, history.norms[index], rtol=1e-3, atol=0)
+        climbs &= (is_same & (cosines[index] > _SAME_DIRECTION))[columns]
+    return dict.fromkeys(columns[climbs].tolist(), 0)
 
 
 def _turning_step(case: Case, cosines: np.ndarray, stretch: int) -> int:
