@@ -111,8 +111,7 @@ class Case:
     @functools.cached_property
     def log_norm(self) -> Trend | None:
         """The trend of the global norm's natural logarithm."""
-        with np.errstate(all="ignore"):
-            return trend_of(self.history.steps, np.log(self.history.global_norm.astype(np.float64)))
+        return trend_of(self.history.steps, np.log(self.history.global_norm.astype(np.float64)))
 
     @property
     def has_learned(self) -> bool:

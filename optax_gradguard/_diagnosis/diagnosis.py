@@ -106,7 +106,9 @@ def diagnose(source: Any) -> Diagnosis:
 
 
 def diagnose_run(run: Run) -> Diagnosis:
-    sources = [_diagnose_source(run, number) for number in range(len(run.sources))]
+    # A record may hold any NaN or Inf, and the rules count on comparisons with NaN being false.
+    with np.errstate(all="ignore"):
+        sources = [_diagnose_source(run, number) for number in range(len(run.sources))]
     # A tracker of updates, or a guard of model state, cannot vouch for a run and need not.
     judged = [
         found

@@ -99,8 +99,7 @@ def _norm_rose(case: Case, norm: Trend) -> int | None:
 def _leaders(case: Case) -> list[int]:
     """The leaves whose norms grew, by when they had grown threefold for good."""
     levels = case.norm_levels[0][:, case.live_columns]
-    with np.errstate(all="ignore"):
-        growth = levels / np.fmin.accumulate(levels)
+    growth = levels / np.fmin.accumulate(levels)
     end = np.nan_to_num(median(growth[-max(len(growth) // 20, 1) :]))
     last_low = len(growth) - np.argmax(growth[::-1] < 3, axis=0)
     order = np.lexsort([-end, last_low])

@@ -36,9 +36,8 @@ def find(case: Case) -> Iterator[Finding]:
 def _by_movement(case: Case, tail: np.ndarray) -> Iterator[Finding]:
     history = case.history
     asked, unmoved = history.signals["update/asked"], history.signals["update/unmoved"]
-    with np.errstate(all="ignore"):
-        gradient = median(history.norms[tail].astype(np.float64))
-        is_live = gradient > _CONVERGED * np.fmax(history.norms[case.indices[0]], 0)
+    gradient = median(history.norms[tail].astype(np.float64))
+    is_live = gradient > _CONVERGED * np.fmax(history.norms[case.indices[0]], 0)
     is_live &= np.isin(np.arange(len(history.paths)), case.live_columns)
     if history.actions is not None:
         is_live &= ~(history.actions[tail] > 1).all(axis=0)
@@ -98,12 +97,13 @@ def _rounded(case: Case, columns: np.ndarray, unmoved: np.ndarray) -> Finding:
 
 
 def _rate_of_zero(case: Case, step: int, columns: np.ndarray) -> Finding:
+    steps = case.step_at(case.indices[-1]) - step + 1
     return case.finding(
         "lost_updates",
         "The rate is zero",
         step,
         columns,
-        f"Every update has been 0, or next to it, for {case.step_at(case.indices[-1]) - step + 1:,} steps.",
+        f"Every update has been 0, or next to it, for {steps:,} steps.",
         "If the schedule has ended, make it as long as the run: it counts steps, not epochs.",
         is_failing=True,
         evidence="update/ratio",

@@ -40,8 +40,7 @@ def _by_counts(case: Case) -> Iterator[Finding]:
         case.step_at(case.indices[-1]),
     )
     asked, limit = (signals[f"update/{x}"][case.indices[-1], columns] for x in ("asked", "limit"))
-    with np.errstate(all="ignore"):
-        size, over = float(median(asked)), float(median(asked / limit))
+    size, over = float(median(asked)), float(median(asked / limit))
     share = float(median(case.branch.counts("update/limited")[columns] / steps))
     if steps >= LEAST_STEPS and size > _SUSPECT and over > _FAR_OVER_THE_LIMIT and share > 0.5:
         yield case.finding(
@@ -64,12 +63,11 @@ def _by_steps(case: Case) -> Iterator[Finding]:
     columns = np.intersect1d(np.flatnonzero(start > 0), case.live_columns)
     if not columns.size:
         return
-    with np.errstate(all="ignore"):
-        growth = (weights / start)[:, columns]
-        asked = case.levels(signals["update/asked"])[0][:, columns]
-        by_leaf = asked if case.is_limited else asked * np.fmax(growth, 1)
-        # The limit allows for weights that start small, and for those that have far to go.
-        over = median((asked / case.levels(signals["update/limit"])[0][:, columns]).T)
+    growth = (weights / start)[:, columns]
+    asked = case.levels(signals["update/asked"])[0][:, columns]
+    by_leaf = asked if case.is_limited else asked * np.fmax(growth, 1)
+    # The limit allows for weights that start small, and for those that have far to go.
+    over = median((asked / case.levels(signals["update/limit"])[0][:, columns]).T)
     sizes, cosines = (
         median(x.T) for x in (by_leaf, case.levels(signals["update/uphill"])[0][:, columns])
     )

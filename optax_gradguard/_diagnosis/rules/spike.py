@@ -78,21 +78,20 @@ def _spikes(case: Case) -> list[_Spike]:
     history, found = case.history, []
     for stretch, usual, high in _surroundings(case) if history.paths else ():
         norms, flagged = history.norms[stretch], history.verdicts[stretch] == 1
-        with np.errstate(all="ignore"):
-            spread = (high / usual) ** _SPREADS
-            floor = _NEGLIGIBLE * np.fmax.reduce(usual)
-            low, far = (
-                np.fmax(high * np.fmax(x, spread), floor) for x in (_FLAGGED_JUMP, _UNFLAGGED_JUMP)
-            )
-            is_known = high > 0
-            stands_out = np.isfinite(norms) & is_known & (norms > far)
-            stands_out |= flagged & np.where(is_known, norms > low, ~(norms <= floor))
-            for row in np.flatnonzero(stands_out.any(axis=1)).tolist():
-                index, columns = int(stretch[row]), np.flatnonzero(stands_out[row])
-                bounds = 1 if history.bounds is None else history.bounds[index]
-                jumps = np.nan_to_num(norms[row] / np.where(is_known, usual, bounds))[columns]
-                worst = columns[np.argsort(-jumps, kind="stable")].tolist()
-                found.append(_Spike(index, index, index, worst, float(jumps.max())))
+        spread = (high / usual) ** _SPREADS
+        floor = _NEGLIGIBLE * np.fmax.reduce(usual)
+        low, far = (
+            np.fmax(high * np.fmax(x, spread), floor) for x in (_FLAGGED_JUMP, _UNFLAGGED_JUMP)
+        )
+        is_known = high > 0
+        stands_out = np.isfinite(norms) & is_known & (norms > far)
+        stands_out |= flagged & np.where(is_known, norms > low, ~(norms <= floor))
+        for row in np.flatnonzero(stands_out.any(axis=1)).tolist():
+            index, columns = int(stretch[row]), np.flatnonzero(stands_out[row])
+            bounds = 1 if history.bounds is None else history.bounds[index]
+            jumps = np.nan_to_num(norms[row] / np.where(is_known, usual, bounds))[columns]
+            worst = columns[np.argsort(-jumps, kind="stable")].tolist()
+            found.append(_Spike(index, index, index, worst, float(jumps.max())))
     spikes: list[_Spike] = []
     for spike in found:
         if spikes and case.step_at(spike.first) == case.step_at(spikes[-1].last) + 1:

@@ -87,14 +87,13 @@ def _held_back(case: Case) -> Iterator[Finding]:
     if not case.is_long or case.has_learned or case.loss is None:
         return
     cuts = {}
-    with np.errstate(all="ignore"):
-        if history.bounds is not None and history.actions is not None:
-            clipped = history.actions[tail] == Action.CLIP
-            cuts["max_norm"] = np.where(clipped, history.bounds[tail] / history.norms[tail], 1)
-        if case.is_limited:
-            ratios, asked = (history.signals[f"update/{x}"][tail] for x in ("ratio", "asked"))
-            if (median(np.where(asked > 0, ratios, np.nan)) < _CRAWLING).any():
-                cuts["max_ratio"] = np.where(asked > 0, ratios / asked, np.nan)
+    if history.bounds is not None and history.actions is not None:
+        clipped = history.actions[tail] == Action.CLIP
+        cuts["max_norm"] = np.where(clipped, history.bounds[tail] / history.norms[tail], 1)
+    if case.is_limited:
+        ratios, asked = (history.signals[f"update/{x}"][tail] for x in ("ratio", "asked"))
+        if (median(np.where(asked > 0, ratios, np.nan)) < _CRAWLING).any():
+            cuts["max_ratio"] = np.where(asked > 0, ratios / asked, np.nan)
     for argument, cut in cuts.items():
         if (share := float(median(median(cut)))) < _HELD_BACK:
             yield case.finding(
