@@ -11,13 +11,12 @@ any of it to fail, and to do without.
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax import lax
 
 from optax_gradguard._jax import jaxprs
 from optax_gradguard._jax.primitives import STRAIGHT, WANDERING
@@ -78,20 +77,20 @@ class Traced:
         # A value that is returned twice has two old values, so it is gated at the end.
         uses = collections.Counter(var for var, _ in held)
         early = {var: i for var, i in held if uses[var] == 1}
-        outputs: dict[int, Any] = {}
-
-        def gate(var: Any, value: Any) -> Any:
-            if var not in early:
-                return value
-            outputs[early[var]], for_later_equations = _select_twice(*gates[early[var]], value)
-            return for_later_equations
+        olds = {i: gate.old for i, gate in enumerate(gates) if gate.old is not None}
+        # What is computed in vain may be NaN: Adam divides by zero if its first step is held. Its
+        # cotangent is zero, but zero times NaN is NaN. So derivatives go around such a run.
+        constants, inputs, cut_olds = _rerouted(in_vain, [self._jaxpr.consts, self._inputs, olds])
+        gates = [gate._replace(old=cut_olds.get(i)) for i, gate in enumerate(gates)]
 
         def apply(eqn: jaxprs.Equation, operands: list[Any]) -> list[Any]:
-            return [*map(gate, eqn.outvars, jaxprs.run_equation(eqn, operands))]
+            results = zip(eqn.outvars, jaxprs.run_equation(eqn, operands), strict=True)
+            return [gates[early[var]](x) if var in early else x for var, x in results]
 
-        constants, inputs = _cut_derivatives(in_vain, [self._jaxpr.consts, self._inputs])
         results = jaxprs.evaluate(self._jaxpr, inputs, apply, constants=constants)
-        return [outputs[i] if i in outputs else gates[i](x) for i, x in enumerate(results)]
+        gated = {early[var] for eqn in body.eqns for var in eqn.outvars if var in early}
+        results = [x if i in gated else gates[i](x) for i, x in enumerate(results)]
+        return _rerouted(in_vain, results, olds)
 
 
 def cast_like(old: Any, new: Any) -> jax.Array:
@@ -108,43 +107,41 @@ def _select(closed: jax.Array, old: Any, new: jax.Array) -> jax.Array:
     )
 
 
-@jax.jit
-def _select_twice(closed: jax.Array, old: Any, new: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Gives the chosen value twice. No derivative reaches `old` through the second.
-
-    What is computed from a held value is dropped, and may be NaN: Adam divides by zero if its
-    first step is held. XLA merges the two selects.
-    """
-    old = cast_like(old, new)
-    return jnp.where(closed, old, new), jnp.where(closed, lax.stop_gradient(old), new)
-
-
-def _cut_derivatives(cut: jax.Array | None, tree: Any) -> Any:
-    """Returns `tree`, with derivatives of zero where `cut`.
-
-    A dropped result has a cotangent of zero, but zero times a NaN in its Jacobian is still NaN.
-    """
+def _rerouted(when: jax.Array | None, tree: Any, sources: Mapping[int, Any] | None = None) -> Any:
+    """Returns `tree`. If `when`, its leaf `i` has the derivative of `sources[i]`, or else zero."""
     leaves, structure = jax.tree.flatten(tree)
-    traced = {
+    traced = _differentiable(dict(enumerate(leaves)))
+    if when is None or not traced:
+        return tree
+    rerouted = _reroute(when, traced, _differentiable(sources or {}))
+    return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | rerouted).values())
+
+
+def _differentiable(values: Mapping[int, Any]) -> dict[int, Any]:
+    return {
         i: x
-        for i, x in enumerate(leaves)
+        for i, x in values.items()
         if isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
     }
-    if cut is None or not traced:
-        return tree
-    return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | _cut(cut, traced)).values())
 
 
 @jax.custom_jvp
-def _cut(cut: jax.Array, values: dict[int, Any]) -> dict[int, Any]:
+def _reroute(when: jax.Array, values: dict[int, Any], sources: dict[int, Any]) -> dict[int, Any]:
     return values
 
 
-@functools.partial(_cut.defjvp, symbolic_zeros=True)
-def _cut_tangents(primals: Any, tangents: Any) -> Any:
-    cut, values = primals
-    # A tangent that JAX knows to be zero stays so: as an array, it could meet an infinite slope.
-    return values, {
-        i: t if isinstance(t, jax.custom_derivatives.SymbolicZero) else _select(cut, None, t)
-        for i, t in tangents[1].items()
-    }
+@functools.partial(_reroute.defjvp, symbolic_zeros=True)
+def _reroute_tangents(primals: Any, tangents: Any) -> Any:
+    (when, values, _), (_, own, sources) = primals, tangents
+
+    def is_zero(tangent: Any) -> bool:
+        return tangent is None or isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+
+    def tangent_of(i: int) -> Any:
+        if is_zero(sources.get(i)):
+            # A tangent that JAX knows to be zero stays so. As an array of zeros, it could meet an
+            # infinite slope, such as that of a root at zero.
+            return own[i] if is_zero(own[i]) else _select(when, None, own[i])
+        return _select(when, sources[i], jnp.zeros_like(values[i]) if is_zero(own[i]) else own[i])
+
+    return values, {i: tangent_of(i) for i in values}

@@ -88,7 +88,7 @@ def test_a_loop_that_is_hidden_in_another_primitive_is_not_run_on_a_skipped_step
 
 @pytest.mark.parametrize(
     ("optimizer", "skipped", "derivative"),
-    [(optax.sgd, 1, jax.grad), (optax.adam, 0, jax.grad), (optax.adam, 0, jax.jacfwd)],
+    [(optax.sgd, 1, jax.grad), (optax.adam, 0, jax.grad), (optax.adam, 1, jax.jacfwd)],
 )
 def test_a_skipped_step_adds_nothing_to_a_meta_gradient(optimizer, skipped, derivative):
     def final_loss(start_and_rate, wrap, faults):
