@@ -5,19 +5,37 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-# The lower bounds of pyproject.toml, and the Pythons that they and the newest JAX allow.
-OLDEST := jax==0.7.2 optax==0.2.6 equinox==0.13.0
-# JAX 0.7.2 allows 3.14 too, but the Flax that goes with it cannot be imported there.
-VERSIONS := oldest-3.11 oldest-3.13 newest-3.12 newest-3.15
+# Every lower bound that pyproject.toml declares for the package and its extras, as a pin.
+OLDEST := $(shell sed -n '/^dependencies/,/^.dependency-groups/p' pyproject.toml \
+	| grep -o '[A-Za-z0-9_.-]*>=[0-9.]*' | sed 's/>=/==/')
+# The oldest and newest Python for each. NumPy 2.0 has no wheels after Python 3.12.
+VERSIONS := oldest-3.11 oldest-3.12 newest-3.12 newest-3.15
+# What depends most on JAX's insides. It must stay under two minutes on two cores.
+CORE := tests/transforms/test_side_doors.py tests/transforms/test_skipping.py \
+	tests/transforms/test_fallback.py tests/transforms/test_leaf_types.py \
+	tests/measure/test_recurring_levels.py -k 'not lbfgs'
+# uv takes a Python from PATH, or else downloads one. pyenv keeps most of its own off the PATH.
+PYENV_BINS = $(shell root=$$(pyenv root 2>/dev/null) && printf ':%s' "$$root"/versions/*/bin)
+UV_VENV = PATH="$$PATH$(PYENV_BINS)" $(BIN)/uv venv --quiet --clear
 
 .PHONY: demo test lint docs bench bench-rescue bench-more test-loggers test-libraries \
-	test-install versions
+	test-sweep test-newest test-install versions
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
 	$(BIN)/python $(PYTEST)
+
+test-sweep: $(VENV)/has-test
+	$(BIN)/python $(PYTEST) -m sweep
+
+# The newest JAX needs a newer Python than the package does.
+test-newest: $(VENV)/has-uv
+	$(UV_VENV) --python '>=3.12' $(VENV)-newest
+	$(BIN)/uv pip install --quiet --upgrade --python $(VENV)-newest -e . --group core
+	@$(VENV)-newest/bin/python -c 'import jax; print("jax", jax.__version__)'
+	$(VENV)-newest/bin/python $(PYTEST) $(CORE)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -56,11 +74,12 @@ test-install: $(VENV)/has-uv
 
 versions: $(addprefix version-,$(VERSIONS))
 
+# TESTS may name some of the tests.
 version-%: $(VENV)/has-uv
-	$(BIN)/uv venv --quiet --clear --python $(lastword $(subst -, ,$*)) $(VENV)-$*
+	$(UV_VENV) --python $(lastword $(subst -, ,$*)) $(VENV)-$*
 	$(BIN)/uv pip install --quiet --upgrade --python $(VENV)-$* -e '.[all]' --group test \
 		$(if $(findstring oldest,$*),$(OLDEST))
-	$(VENV)-$*/bin/python $(PYTEST)
+	$(VENV)-$*/bin/python $(PYTEST) $(TESTS)
 
 $(VENV)/has-pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.12")'

@@ -36,6 +36,19 @@ def flatten_with_keys(tree: Any) -> list[tuple[Keys, Any]]:
     return found
 
 
+def contents(leaf: Any) -> Any:
+    """The array that a mutable leaf holds: a `jax.Ref`, or a Flax variable with `hijax=True`."""
+    if _is_variable_type(type(getattr(leaf, "aval", None))) or _is_variable_type(type(leaf)):
+        leaf = leaf.get_value()
+    return leaf[...] if isinstance(leaf, getattr(jax, "Ref", ())) else leaf
+
+
+@functools.cache
+def _is_variable_type(cls: type) -> bool:
+    names = ("HijaxVariable", "AbstractVariable")
+    return any(c.__name__ in names and c.__module__.startswith("flax.") for c in cls.__mro__)
+
+
 def has_norm(leaf: Any) -> bool:
     """Whether a leaf holds real or complex floating-point numbers."""
     if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
@@ -45,4 +58,5 @@ def has_norm(leaf: Any) -> bool:
 
 def float_leaves(tree: Any) -> dict[str, Any]:
     """Maps the path of each leaf that has a norm to that leaf."""
-    return {"".join(keys): leaf for keys, leaf in flatten_with_keys(tree) if has_norm(leaf)}
+    leaves = {"".join(keys): contents(leaf) for keys, leaf in flatten_with_keys(tree)}
+    return {path: leaf for path, leaf in leaves.items() if has_norm(leaf)}

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._core.paths import Keys, flatten_with_keys, has_norm
+from optax_gradguard._core.paths import Keys, contents, flatten_with_keys, has_norm
 from optax_gradguard._core.patterns import Pattern, matcher, require_matches
 from optax_gradguard._text.escaping import list_paths
 
@@ -66,6 +66,7 @@ class Rows:
         self.stacked: set[str] = set()
         is_stacked = matcher([] if stacked is None else stacked)
         for position, (keys, value) in enumerate(flatten_with_keys(tree)):
+            value = contents(value)
             if not has_norm(value):
                 continue
             path, layers = "".join(keys), None

@@ -31,6 +31,18 @@ def varying_axes(x: Any) -> frozenset[Hashable]:
     return getattr(aval, "vma", frozenset())
 
 
+def is_on_explicit_axes(x: Any) -> bool:
+    """Whether the type of an array names an axis of a mesh."""
+    sharding: Any = jax.typeof(x).sharding
+    return has_reduction_mark(x) or any(sharding.spec)
+
+
+def has_reduction_mark(x: Any) -> bool:
+    """Whether an array's `PartitionSpec` has `reduced` or `unreduced` axes."""
+    spec = getattr(getattr(jax.typeof(x), "sharding", None), "spec", None)
+    return bool(getattr(spec, "reduced", None) or getattr(spec, "unreduced", None))
+
+
 def on_any_device(flag: Any, like: jax.Array) -> jax.Array:
     """Inside `shard_map`, whether a flag is set on any of the devices that agree on `like`."""
     flag = jnp.asarray(flag)
@@ -43,12 +55,21 @@ def with_auto_axes(function: Callable[..., Any], values: Sequence[jax.Array]) ->
 
     Explicit mesh axes would need a sharding spelled out for every small intermediate result.
     """
-    shardings: list[Any] = [jax.typeof(x).sharding for x in values]
-    explicit = [sharding for sharding in shardings if any(sharding.spec)]
+    explicit: list[Any] = [jax.typeof(x).sharding for x in values if is_on_explicit_axes(x)]
     if not explicit:
         return function
     whole = jax.sharding.NamedSharding(explicit[0].mesh, jax.sharding.PartitionSpec())
-    return jax.sharding.auto_axes(function, out_sharding=whole)
+    automatic = jax.sharding.auto_axes(function, out_sharding=whole)
+    return lambda *args: automatic(*jax.tree.map(_settled, args))
+
+
+def _settled(x: Any) -> Any:
+    """An array without the marks `reduced` and `unreduced`. Partial sums are added up."""
+    if not has_reduction_mark(x):
+        return x
+    sharding: Any = jax.typeof(x).sharding
+    spec = jax.sharding.PartitionSpec(*getattr(sharding.spec, "partitions", sharding.spec))
+    return jax.sharding.reshard(x, jax.sharding.NamedSharding(sharding.mesh, spec))
 
 
 def all_rows(results: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_gradguard._jax.devices import on_one_cpu
+from optax_gradguard._jax.devices import is_on_explicit_axes, on_one_cpu
 
 _CHUNK = 128
 _SHRINK = 2.0**-40
@@ -24,8 +24,7 @@ def as_real(x: jax.Array) -> jax.Array:
 
 def may_flatten(x: jax.Array) -> bool:
     """Whether `x` is whole on one CPU, where reshaping it is free and loops over it pay."""
-    sharding: Any = jax.typeof(x).sharding
-    return on_one_cpu() and not any(sharding.spec)
+    return on_one_cpu() and not is_on_explicit_axes(x)
 
 
 def sums_and_maxima(

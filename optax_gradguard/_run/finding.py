@@ -9,6 +9,7 @@ import numpy as np
 
 from optax_gradguard._core.manifest import has_tag, read_manifest
 from optax_gradguard._core.model_guard_state import ModelGuardState
+from optax_gradguard._core.paths import contents
 from optax_gradguard._core.stabilize_state import StabilizeState, UpdateRecord, UpdateTotals
 from optax_gradguard._core.state import GuardState, Interventions, Ledger, Ring, TrackState
 from optax_gradguard._core.statistics import StatsState
@@ -206,7 +207,7 @@ def _may_hold_state(tree: Any) -> bool:
 def _unbox(value: Any) -> Any:
     """Takes an array out of an nnx variable, or out of the dict that one restores to."""
     leaves = jax.tree.leaves(value)
-    return leaves[0] if leaves else None
+    return contents(leaves[0]) if leaves else None
 
 
 def _rebuild(cls: type[_Tuple], fields: Mapping[str, Any], kind: Kind) -> _Tuple:

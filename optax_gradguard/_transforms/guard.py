@@ -1,7 +1,6 @@
 """The transformation that looks and acts."""
 
-import inspect
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +17,9 @@ from optax_gradguard._transforms.extra_args import check_loss, made_safe, unchec
 from optax_gradguard._transforms.monitor import Monitor
 from optax_gradguard._transforms.policy import Decision, Policy
 from optax_gradguard._transforms.skipping import Skips, update_with_skips
+from optax_gradguard._transforms.wrapping import Optimizer, as_transformation
 
 ActionName = Literal["flag", "clip", "zero", "skip_leaf", "skip_step"]
-
-
-class Optimizer(Protocol):
-    """Anything with `init` and `update`, such as a transformation or `optax.MultiSteps`."""
-
-    @property
-    def init(self) -> Any: ...
-    @property
-    def update(self) -> Any: ...
 
 
 def guard_anomalous_norms(
@@ -84,7 +75,7 @@ def guard_anomalous_norms(
         >>> updates["w"].tolist(), gg.read_report(opt_state).skipped
         ([0.0, 0.0], True)
     """
-    optimizer = _as_transformation(inner)
+    optimizer = as_transformation(inner)
     monitor = Monitor(ord, min_norm, max_norm, stacked, history, axis_name)
     policy = Policy(monitor, action, on_nonfinite, max_global_norm, mask, inner is not None)
 
@@ -157,30 +148,6 @@ def guard_anomalous_norms(
         return made_safe(extra_args, decision.skip_step) if skips_steps else extra_args, skips
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _as_transformation(inner: Optimizer | None) -> optax.GradientTransformationExtraArgs:
-    if inner is None:
-        return optax.with_extra_args_support(optax.identity())
-    if not all(callable(getattr(inner, name, None)) for name in ("init", "update")):
-        raise TypeError(
-            "`inner` must have `init` and `update`, as optax.adam(1e-3) has (note the call); "
-            f"got {inner!r}."
-        )
-    # The type does not say what an optimizer takes: `optax.MultiSteps` takes any extra argument
-    # without being of the type for that, and SAM is of that type but refuses `value`.
-    parameters = inspect.signature(inner.update).parameters
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    promises_all = isinstance(inner, optax.GradientTransformationExtraArgs)
-
-    def is_passed(name: str) -> bool:
-        return takes_all or name in parameters or (promises_all and name != "value")
-
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
-        passed = {name: value for name, value in extra_args.items() if is_passed(name)}
-        return inner.update(updates, state, params, **passed)
-
-    return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
 def _no_interventions(width: int) -> Interventions:

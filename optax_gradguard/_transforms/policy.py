@@ -9,9 +9,11 @@ import numpy as np
 from optax_gradguard._core.manifest import Conduct
 from optax_gradguard._core.rows import Leaf, Rows
 from optax_gradguard._core.state import Action
+from optax_gradguard._jax.devices import has_reduction_mark
 from optax_gradguard._jax.fences import hand_out
 from optax_gradguard._measure.bounds import Limit, check_limit, limit_at
 from optax_gradguard._measure.norms import combine_norms
+from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._transforms.masks import masked_rows
 from optax_gradguard._transforms.monitor import Inspection, Monitor
 
@@ -124,6 +126,12 @@ class Policy:
         """Applies the factors to a tree."""
         if not self.acts:
             return rows.tree
+        if marked := [leaf.path for leaf in rows.leaves if has_reduction_mark(leaf.value)]:
+            raise TypeError(
+                f"The guard cannot act on {list_paths(marked)}, whose PartitionSpec has `reduced` "
+                "or `unreduced` axes: JAX allows too few operations on those. Use `jax.reshard` "
+                "to give the gradients a plain spec first."
+            )
         # XLA repeats this in each of `inner`'s loops, so the simplest form that will do is chosen.
         apply = _keep_or_zero
         if Action.CLIP in self.possible:

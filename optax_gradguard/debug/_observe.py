@@ -12,6 +12,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from optax_gradguard._jax.devices import is_on_explicit_axes
+
 _MAX_BLOCK = 128
 """A count of this many flags fits a byte."""
 
@@ -115,9 +117,9 @@ def _surely_finite(values: jax.Array) -> jax.Array:
 
 def _replicated(array: jax.Array) -> jax.Array:
     """Explicit sharding refuses to flatten an array."""
-    sharding = jax.typeof(array).sharding
-    if not any(sharding.spec):
+    if not is_on_explicit_axes(array):
         return array
+    sharding = jax.typeof(array).sharding
     return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.core
 
 from optax_gradguard._core.checks import check_count
-from optax_gradguard._core.paths import flatten_with_keys, has_norm
+from optax_gradguard._core.paths import contents, flatten_with_keys, has_norm
 from optax_gradguard._measure.histograms import MetricsHistogram, histograms_of
 from optax_gradguard._run.stats import measure_histograms
 from optax_gradguard._text.escaping import list_paths
@@ -45,6 +45,7 @@ def compute_weight_stats(
     leaves, owners = [], {}
     for keys, leaf in flatten_with_keys(params):
         names = [name for key in keys for name in _names(key)]
+        leaf = contents(leaf)
         if not has_norm(leaf) or not regex.match(".".join(names)):
             continue
         name = "/".join([*names, "histogram"])

@@ -17,7 +17,7 @@ from optax_gradguard._core.stream_state import StreamState
 from optax_gradguard._jax.callbacks import call_host_when
 from optax_gradguard._run.finding import Found, find_states
 from optax_gradguard._run.sources import main_first, readings_of
-from optax_gradguard._transforms.guard import Optimizer, _as_transformation
+from optax_gradguard._transforms.wrapping import Optimizer, as_transformation
 from optax_gradguard.writers._writer import Writer
 
 
@@ -50,7 +50,7 @@ def stream(
         >>> gg.load_history("scanned.jsonl").losses.tolist()
         [2.0, 4.0]
     """
-    inner = _as_transformation(tx)
+    inner = as_transformation(tx, "tx")
     every = check_count(every, "every", least=1)
     if not isinstance(writer, Writer):
         raise TypeError(f"`writer` must be a JsonlWriter or a TensorBoardWriter; got {writer!r}.")
