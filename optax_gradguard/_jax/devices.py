@@ -60,10 +60,10 @@ def with_auto_axes(function: Callable[..., Any], values: Sequence[jax.Array]) ->
         return function
     whole = jax.sharding.NamedSharding(explicit[0].mesh, jax.sharding.PartitionSpec())
     automatic = jax.sharding.auto_axes(function, out_sharding=whole)
-    return lambda *args: automatic(*jax.tree.map(_settled, args))
+    return lambda *args: automatic(*jax.tree.map(settled, args))
 
 
-def _settled(x: Any) -> Any:
+def settled(x: Any) -> Any:
     """An array without the marks `reduced` and `unreduced`. Partial sums are added up."""
     if not has_reduction_mark(x):
         return x

@@ -19,6 +19,7 @@ from optax_gradguard._jax.devices import (
     all_rows,
     on_one_cpu,
     on_one_device,
+    settled,
     with_auto_axes,
 )
 from optax_gradguard._jax.fences import unfolded, unshared
@@ -91,6 +92,7 @@ def _row_norms(
             return batch.sum(lambda x: _magnitude(x) if ord else jnp.sign(_magnitude(x)))
         return _scaled_by_extreme(batch, ord)
 
+    values = [*map(settled, values)]
     # A root has no derivative at zero, which would spoil a gradient taken through the optimizer.
     return after_all(with_auto_axes(measure, values), lax.stop_gradient(values), count)
 
