@@ -143,6 +143,25 @@ def test_shard_map_joins_shards_and_counts_replicated_leaves_once(name):
     assert found["all-reduce"] <= (2 if name.startswith("ord") else 1)
 
 
+def test_in_shard_map_all_devices_skip_for_what_one_of_them_finds():
+    def update(grads, state, params, *, weight, **_):
+        return grads * weight, state
+
+    tx = gg.guard_anomalous_norms(optax.GradientTransformationExtraArgs(lambda _: (), update))
+
+    @functools.partial(
+        jax.shard_map, mesh=make_mesh(GRID), in_specs=P("data"), out_specs=(P("data"), P())
+    )
+    def step(value, weight):
+        updates, state = tx.update(jnp.ones(1), tx.init(jnp.ones(1)), value=value, weight=weight)
+        return updates, state.step_skipped
+
+    good, bad = jnp.ones(2), jnp.array([1, np.nan])
+    for value, weight, skipped in [(good, good, False), (bad, good, True), (good, bad, True)]:
+        updates, found = jax.jit(step)(value, weight)
+        assert (updates.tolist(), found) == ([1 - skipped] * 2, skipped)
+
+
 @pytest.mark.parametrize("name", ["track", "clip", "skip_leaf"])
 def test_pmap_reads_as_one_state(name):
     tx = make_tx(name)
