@@ -97,8 +97,8 @@ QUICK = {
     "opaque_sam": "defaults",
     "backtracking": "skip_leaf",
 }
-# These divide by zero if their first gradient is all zeros, with a guard or without one.
-NEED_A_FIRST_GRADIENT = {"dadapt_adamw", "prodigy"}
+# These divide by zero, or nearly, after a first gradient of zeros, with a guard or without one.
+NEED_A_FIRST_GRADIENT = {"acprop", "dadapt_adamw", "prodigy"}
 
 
 def cases():
