@@ -18,7 +18,7 @@ CORE := tests/transforms/test_side_doors.py tests/transforms/test_skipping.py \
 PYENV_BINS = $(shell root=$$(pyenv root 2>/dev/null) && printf ':%s' "$$root"/versions/*/bin)
 UV_VENV = PATH="$$PATH$(PYENV_BINS)" $(BIN)/uv venv --quiet --clear
 
-.PHONY: demo test lint docs bench bench-rescue bench-more test-loggers test-libraries \
+.PHONY: demo test lint docs bench bench-rescue bench-diagnose bench-more test-loggers test-libraries \
 	test-sweep test-newest test-install versions
 
 demo: $(VENV)/has-demo
@@ -48,12 +48,17 @@ docs: $(VENV)/has-docs
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.stabilize_cost
 
 bench-rescue: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.rescue
 
+bench-diagnose: $(VENV)/has-bench
+	rm -rf out/diagnose
+	$(BIN)/python -m benchmarks.diagnose
+
 bench-more: $(VENV)/has-test
-	for name in sharding element_stats nan_speed nan_tools nan_observe report_page; do \
+	for name in sharding element_stats nan_speed nan_tools nan_observe report_page record; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 test-loggers: $(VENV)/has-loggers
