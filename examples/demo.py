@@ -1,4 +1,4 @@
-"""Trains a character transformer through injected faults, with and without the guard."""
+"""Trains a character transformer at a learning rate far too high, with clipping and with `stabilize`."""
 
 import argparse
 import contextlib
@@ -10,60 +10,51 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from char_transformer import CharTransformer, load_text, loss_fn, sample_windows
+from char_transformer import CharTransformer, load_text, sample_windows
 
 import optax_gradguard as gg
 from optax_gradguard.__main__ import main as command_line
 
-# When (as a share of the run), which leaves, and what their gradients are multiplied by.
-FAULTS = [
-    (0.1, "*", 1e4),
-    (0.3, ".blocks[1].mlp.layers[0].weight", 1e3),
-    (0.7, ".blocks[0].attention.query_proj.weight", np.nan),
-]
+TUNED_RATE = 1e-2
+TOO_HIGH = 30
+
+
+def loss_fn(model: CharTransformer, batch: jax.Array) -> jax.Array:
+    """The mean cross-entropy of each window, over the characters that are not padding."""
+    targets = batch[:, 1:]
+    logits = jax.vmap(model)(batch[:, :-1])
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    is_text = targets > 0
+    return jnp.mean((losses * is_text).sum(1) / is_text.sum(1))
 
 
 @eqx.filter_jit
-def train_step(tx: Any, model: Any, opt_state: Any, batch: Any, scales: Any) -> Any:
+def train_step(tx: Any, model: Any, opt_state: Any, batch: Any) -> Any:
     loss, grads = eqx.filter_value_and_grad(loss_fn)(model, batch)
-    # The injected faults: all scales are 1 on a healthy step.
-    grads = jax.tree.map_with_path(lambda path, g: g * scales[jax.tree_util.keystr(path)], grads)
-    updates, opt_state = tx.update(grads, opt_state, eqx.filter(model, eqx.is_inexact_array))
+    params = eqx.filter(model, eqx.is_inexact_array)
+    updates, opt_state = tx.update(grads, opt_state, params, value=loss)
     return eqx.apply_updates(model, updates), opt_state, loss
 
 
-def train(
-    name: str, tx: Any, steps: int, faults: dict[int, tuple[str, float]], log: Path | None = None
-) -> tuple[dict[int, float], list[gg.Report]]:
-    """Returns the held-out loss at each third of the run, and the reports that flag a leaf."""
-    text, held_out = load_text()
-    held_out = sample_windows(held_out, (256,), seed=0)
+def train(name: str, tx: Any, batches: np.ndarray, held_out: Any, log: Path | None = None) -> Any:
+    """Returns the model, the optimizer's state, and the held-out loss at each third of the run."""
     model = CharTransformer(jax.random.key(0))
-    params = eqx.filter(model, eqx.is_inexact_array)
-    opt_state = tx.init(params)
-    ones = {
-        jax.tree_util.keystr(path): jnp.ones(()) for path, _ in jax.tree.leaves_with_path(params)
-    }
-    losses, reports = {}, []
+    opt_state = tx.init(eqx.filter(model, eqx.is_inexact_array))
+    steps, losses = len(batches), {}
     with (
         gg.metrics.create_progress_bar(steps, name) as bar,
         gg.writers.JsonlWriter(log) if log else contextlib.nullcontext() as writer,
     ):
-        for step, batch in enumerate(sample_windows(text, (steps, 32), seed=1), start=1):
-            pattern, scale = faults.get(step, ([], 1))
-            scales = ones | dict.fromkeys(gg.select_by_path(ones, pattern), jnp.float32(scale))
-            model, opt_state, loss = train_step(tx, model, opt_state, batch, scales)
+        for step, batch in enumerate(batches, start=1):
+            model, opt_state, loss = train_step(tx, model, opt_state, batch)
             if writer:
-                report = gg.read_report(opt_state)
-                writer.write(report, loss=loss)
-                if report.flagged:
-                    reports.append(report)
+                writer.write(opt_state, loss=loss)
             if step in (steps // 3, 2 * steps // 3, steps):
                 losses[step] = float(eqx.filter_jit(loss_fn)(model, held_out))
             bar.update()
             if step % 50 == 0:
                 bar.set_postfix(loss=float(loss))
-    return losses, reports
+    return model, opt_state, losses
 
 
 def main() -> None:
@@ -72,29 +63,37 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("out"), help="for the log and the page")
     args = parser.parse_args()
     if args.steps < 30:
-        parser.error("--steps must be at least 30, to leave room for the faults")
+        parser.error("--steps must be at least 30, to leave room for the warm-up")
     log = args.out / "demo.jsonl"
     args.out.mkdir(parents=True, exist_ok=True)
     log.unlink(missing_ok=True)
 
-    faults = {round(when * args.steps): (leaves, scale) for when, leaves, scale in FAULTS}
-    adamw = optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, 20, args.steps))
-    runs = {
-        "AdamW, no faults": (adamw, args.steps, {}),
-        "AdamW, faults": (adamw, args.steps, faults),
-        "guarded, faults": (gg.guard_anomalous_norms(adamw), args.steps, faults, log),
-    }
-    results = {name: train(name, *run) for name, run in runs.items()}
+    text, held_out = load_text()
+    held_out = sample_windows(held_out, (256,), seed=0)
+    batches, bad_step = sample_windows(text, (args.steps, 16), seed=1), round(0.7 * args.steps)
+    batches[bad_step - 1, 0] = 0
 
-    print("\nFaults injected on purpose:")
-    for step, (leaves, scale) in faults.items():
-        print(f"  step {step}: gradient of {'every leaf' if leaves == '*' else leaves} x {scale:g}")
-    losses, reports = results["guarded, faults"]
-    print("\nWhat the guard reported:", *reports, sep="\n")
-    print("\nHeld-out loss at step", *(f"{step:6}" for step in losses))
-    for name, (losses, _) in results.items():
-        print(f"  {name:19}", *(f"{loss:6.3f}" for loss in losses.values()))
-    print()
+    def adamw(rate: float) -> Any:
+        return optax.adamw(optax.warmup_cosine_decay_schedule(0, rate, 20, args.steps))
+
+    def clipped(rate: float) -> Any:
+        return optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), adamw(rate)), 10)
+
+    high = TOO_HIGH * TUNED_RATE
+    runs = {
+        f"clipping, tuned rate {TUNED_RATE:g}": (clipped(TUNED_RATE), None),
+        f"clipping, rate {high:g}": (clipped(high), None),
+        f"stabilize, rate {high:g}": (gg.stabilize(adamw(high)), log),
+    }
+    results = {name: train(name, tx, batches, held_out, to) for name, (tx, to) in runs.items()}
+    model, _, losses = results[f"stabilize, rate {high:g}"]
+
+    print(f"\n{'Held-out loss at step':29}", *(f"{step:6}" for step in losses))
+    for name, (_, _, losses) in results.items():
+        print(f"  {name:27}", *(f"{loss:6.3f}" for loss in losses.values()))
+    print(f"\nWhat stabilize did:\n{gg.diagnose(log)}")
+    print(f"\nBatch {bad_step} held a window of nothing but padding. Where its NaN came from:")
+    print(gg.find_nan_origin(loss_fn, model, batches[bad_step - 1]), end="\n\n")
     raise SystemExit(command_line(["report", str(log)]))
 
 

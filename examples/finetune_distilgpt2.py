@@ -1,4 +1,4 @@
-"""Fine-tunes pretrained distilgpt2 on Python's reference manual, under the default guard.
+"""Fine-tunes pretrained distilgpt2 on Python's reference manual, at a rate that is too high.
 
 Needs `pip install huggingface_hub safetensors "tokenizers>=1"`, and downloads about 350 MB.
 """
@@ -6,7 +6,6 @@ Needs `pip install huggingface_hub safetensors "tokenizers>=1"`, and downloads a
 import argparse
 import functools
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 
@@ -62,74 +61,68 @@ def loss_fn(params: Any, tokens: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-class Run:
-    """One optimizer's params and state, and the time of each of its steps."""
+METHODS = {
+    "rollback": lambda adamw: gg.stabilize(adamw, rollback=True, stacked="['h']*"),
+    "limit": lambda adamw: gg.stabilize(adamw, stacked="['h']*"),
+    "clipping": lambda adamw: optax.chain(
+        gg.track_grad_norms(stacked="['h']*"), optax.clip_by_global_norm(1.0), adamw
+    ),
+}
 
-    def __init__(self, tx: Any) -> None:
-        self.params = jax.tree.map(jnp.array, load_params())
-        self.opt_state = tx.init(self.params)
-        self.seconds: list[float] = []
 
-        @functools.partial(jax.jit, donate_argnums=(0, 1))
-        def step(params: Any, opt_state: Any, tokens: jax.Array) -> Any:
-            loss, grads = jax.value_and_grad(loss_fn)(params, tokens)
-            updates, opt_state = tx.update(grads, opt_state, params)
-            return optax.apply_updates(params, updates), opt_state, loss
+def load_batches(steps: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Batches of 4 windows of 32 tokens: one for each step, and 16 that are held out."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
 
-        self._step = step
+    def windows(text: np.ndarray, count: int, seed: int) -> np.ndarray:
+        tokens = np.array(tokenizer.encode(text.astype(np.uint8).tobytes().decode()).ids)
+        starts = np.random.default_rng(seed).integers(len(tokens) - 32, size=(count, 4, 1))
+        return tokens[starts + np.arange(33)]
 
-    def step(self, tokens: np.ndarray) -> float:
-        start = time.perf_counter()
-        result = jax.block_until_ready(self._step(self.params, self.opt_state, tokens))
-        self.seconds.append(time.perf_counter() - start)
-        self.params, self.opt_state, loss = result
-        return float(loss)
+    text, held_out_text = load_text()
+    return windows(text, steps, seed), windows(held_out_text, 16, seed=0)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Fine-tunes distilgpt2, guarded and not.")
-    parser.add_argument("--steps", type=int, default=60)
+    parser = argparse.ArgumentParser(description="Fine-tunes distilgpt2 at a high rate.")
+    parser.add_argument("--rate", type=float, default=1e-3, help="a good one is 1e-4")
+    parser.add_argument("--method", choices=METHODS, default="rollback")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=101, help="for the order of the batches")
     parser.add_argument("--out", type=Path, default=Path("out"), help="for the log and the page")
     args = parser.parse_args()
-    if args.steps < 2:
-        parser.error("--steps must be at least 2: the first is spent compiling")
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
     log = args.out / "distilgpt2.jsonl"
     args.out.mkdir(parents=True, exist_ok=True)
     log.unlink(missing_ok=True)
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    rng = np.random.default_rng(0)
+    tx = METHODS[args.method](optax.adamw(optax.linear_schedule(args.rate / 10, args.rate, 10)))
+    params = jax.tree.map(jnp.array, load_params())
+    opt_state = tx.init(params)
+    batches, held_out = load_batches(args.steps, args.seed)
 
-    def windows(text: np.ndarray, count: int) -> np.ndarray:
-        tokens = np.array(tokenizer.encode(text.astype(np.uint8).tobytes().decode()).ids)
-        return tokens[rng.integers(len(tokens) - 128, size=(count, 2, 1)) + np.arange(129)]
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params: Any, opt_state: Any, tokens: jax.Array) -> Any:
+        loss, grads = jax.value_and_grad(loss_fn)(params, tokens)
+        updates, opt_state = tx.update(grads, opt_state, params, value=loss)
+        return optax.apply_updates(params, updates), opt_state, loss
 
-    text, held_out_text = load_text()
-    held_out, batches = windows(held_out_text, 8), windows(text, args.steps)
+    def held_out_loss(params: Any) -> float:
+        return statistics.mean(float(jax.jit(loss_fn)(params, batch)) for batch in held_out)
 
-    def held_out_loss(run: Run) -> float:
-        return statistics.mean(float(jax.jit(loss_fn)(run.params, batch)) for batch in held_out)
-
-    # The unguarded twin takes turns with the guarded run, to show what the guard costs.
-    adamw = optax.adamw(optax.linear_schedule(1e-5, 1e-4, 10))
-    plain, guarded = Run(adamw), Run(gg.guard_anomalous_norms(adamw, stacked="['h']*"))
-    before = held_out_loss(plain)
+    before = held_out_loss(params)
     with (
         gg.metrics.create_progress_bar(args.steps, "distilgpt2") as bar,
         gg.writers.JsonlWriter(log) as writer,
     ):
-        for step, batch in enumerate(batches):
-            order = (plain, guarded) if step % 2 else (guarded, plain)
-            loss = {run: run.step(batch) for run in order}[guarded]
-            writer.write(gg.read_report(guarded.opt_state), loss=loss)
+        for batch in batches:
+            params, opt_state, loss = step(params, opt_state, batch)
+            writer.write(opt_state, loss=loss)
             bar.update()
-            bar.set_postfix(loss=loss)
+            bar.set_postfix(loss=float(loss))
 
-    bare, ours = (statistics.median(run.seconds[1:]) for run in (plain, guarded))
-    print(gg.read_report(guarded.opt_state))
-    print(f"Held-out loss: {before:.3f} before, {held_out_loss(plain):.3f} unguarded, ", end="")
-    print(f"{held_out_loss(guarded):.3f} guarded")
-    print(f"Median step: {bare:.3f} s unguarded, {ours:.3f} s guarded, ratio {ours / bare:.3f}")
+    print(f"Held-out loss: {before:.3f} before, {held_out_loss(params):.3f} after")
     raise SystemExit(command_line(["show", str(log)]) or command_line(["report", str(log)]))
 
 

@@ -10,9 +10,12 @@ import jax
 
 from benchmarks.harness import machine
 from benchmarks.rescue.peers import CLIPPING, METHODS, QK_NORM, TUNED_APART
+from benchmarks.rescue.summary import Results, plot, tables
 from benchmarks.rescue.sweep import best_rate, cases, run_cases
 from benchmarks.rescue.training import Trainer
 from benchmarks.rescue.workloads import WORKLOADS, with_qk_norm
+
+_IN_THE_README = ("transformer", "digits, SGD", "VAE", "LoRA")
 
 
 def main() -> None:
@@ -51,12 +54,16 @@ def main() -> None:
                 usual_rate = usual_rate or runs[-1]["best_rate"]
         jax.clear_caches()
 
-    from benchmarks.rescue.summary import plot, tables
-
-    text = f"{machine()}, seeds {args.seeds}\n\n{tables(runs)}"
+    results = Results(runs)
+    text = f"{machine()}, seeds {args.seeds}\n\n{tables(results)}"
     print(text)
     (args.out / "rescue.md").write_text(text, encoding="utf-8")
-    plot(runs, args.out / "rescue.png")
+    for name, models in (
+        ("rescue", results.swept),
+        ("rates", [x for x in _IN_THE_README if x in results.swept]),
+    ):
+        if models:
+            plot(results, models, args.out / f"{name}.png")
 
 
 if __name__ == "__main__":

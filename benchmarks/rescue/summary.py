@@ -1,113 +1,196 @@
-"""Tables and a plot from the outcomes of the runs."""
+"""Tables and plots from the outcomes of the runs."""
 
-from collections.abc import Callable, Sequence
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.harness import markdown_table
-from benchmarks.rescue.peers import OURS, UNPROTECTED
-from benchmarks.rescue.scenarios import CLEAN, INJECTED, NONFINITE, SCENARIOS
-from benchmarks.rescue.training import Outcome
+from benchmarks.rescue import sweep
+from benchmarks.rescue.peers import CLIPPING, PEERS, QK_NORM, ROLLBACK, ROLLBACK_ALONE, STABILIZE
+from benchmarks.rescue.scenarios import INJECTED, USUAL
+from benchmarks.rescue.workloads import NEVER_TUNED_ON, RISING, SWEPT
 
-Results = dict[str, dict[str, list[Outcome]]]
-"""The outcomes of each model, by method."""
-
-_OFF_SCALE = 50
-
-
-def _losses(outcomes: Sequence[Outcome], scenario: str) -> np.ndarray:
-    return np.array([outcome.loss for outcome in outcomes if outcome.scenario == scenario])
+_TIE = 0.01
+_COMPARED = (*PEERS, STABILIZE, ROLLBACK)
 
 
-def _spread(losses: np.ndarray) -> float:
-    """The sample standard deviation over the seeds."""
-    return float(losses.std(ddof=1)) if len(losses) > 1 and np.isfinite(losses).all() else 0.0
+class Results:
+    """The runs, by model, method, scenario and multiple of the best rate."""
+
+    def __init__(self, runs: Iterable[dict[str, Any]]) -> None:
+        self._runs = collections.defaultdict(list)
+        for run in runs:
+            self._runs[run["model"], run["method"], run["scenario"], run["multiple"]].append(run)
+        self.models = list(dict.fromkeys(key[0] for key in self._runs))
+        self.swept = [model for model in self.models if model in SWEPT]
+
+    def get(
+        self,
+        field: str,
+        models: Sequence[str],
+        method: str,
+        multiples: Sequence[float],
+        scenario: str = USUAL,
+    ) -> np.ndarray:
+        """One value for each model, multiple and seed that was run, always in the same order."""
+        keys = itertools.product(models, [method], [scenario], multiples)
+        return np.array(
+            [self._value(run, field) for key in keys for run in self._runs.get(key, [])]
+        )
+
+    def _value(self, run: dict[str, Any], field: str) -> float:
+        if field != "lost":
+            return run[field]
+        tuned = self._runs[run["model"], CLIPPING, USUAL, 1]
+        best = next(other["loss"] for other in tuned if other["seed"] == run["seed"])
+        return min((run["loss"] - best) / (run["first_loss"] - best), 1)
 
 
-def _cell(losses: np.ndarray) -> str:
-    if died := int(np.isinf(losses).sum()):
-        return f"died {died}/{len(losses)}"
-    return f"{losses.mean():.3f} ± {_spread(losses):.3f}"
+def _percent(lost: np.ndarray) -> str:
+    return f"{100 * lost.mean():.1f}" if lost.size else "-"
 
 
-def _against(ours: np.ndarray, theirs: np.ndarray) -> str:
-    return f"{ours.mean() / theirs.mean() - 1:+.1%}"
+def _dead(lost: np.ndarray) -> str:
+    """A run is dead if it ends no better than it began, or not finite."""
+    return f"{(lost >= 1).sum()}/{lost.size}" if lost.size else "-"
 
 
-def _regret(by_method: dict[str, list[Outcome]], method: str, scenario: str) -> float:
-    """A method's mean loss as a multiple of the best mean loss in that scenario."""
-    means = {name: _losses(outcomes, scenario).mean() for name, outcomes in by_method.items()}
-    return means[method] / min(means.values())
-
-
-def _loss_table(by_method: dict[str, list[Outcome]]) -> str:
-    rows = []
-    for scenario in SCENARIOS:
-        losses = {name: _losses(outcomes, scenario) for name, outcomes in by_method.items()}
-        best_peer = min((x for name, x in losses.items() if OURS not in name), key=np.mean)
-        rows.append([scenario, *map(_cell, losses.values()), _against(losses[OURS], best_peer)])
-    clean = (_losses(by_method[name], CLEAN) for name in (OURS, UNPROTECTED))
-    table = markdown_table(["", *by_method, "To the best peer"], rows)
-    return f"{table}\nClean, to no protection: {_against(*clean)}.\n"
+def _duel(ours: np.ndarray, theirs: np.ndarray) -> str:
+    if ours.size != theirs.size:
+        return "-"
+    wins, losses = (theirs - ours > _TIE).sum(), (ours - theirs > _TIE).sum()
+    return f"{wins}/{ours.size - wins - losses}/{losses}"
 
 
 def _overview(results: Results) -> str:
-    def outcomes(method: str, scenarios: Sequence[str]) -> list[Outcome]:
-        return [o for runs in results.values() for o in runs[method] if o.scenario in scenarios]
+    def lost(method: str, multiples: Sequence[float], models: Any = results.swept) -> np.ndarray:
+        return results.get("lost", models, method, multiples)
 
-    def worst(method: str, scenarios: Sequence[str]) -> str:
-        ratio = max(_regret(runs, method, s) for runs in results.values() for s in scenarios)
-        return f"{ratio:.2f}" if np.isfinite(ratio) else "died"
+    rows = [
+        [
+            method,
+            *(_percent(lost(method, [x])) for x in sweep.MULTIPLES),
+            f"**{_percent(lost(method, sweep.HIGH))}**",
+            _percent(np.maximum(lost(method, sweep.HIGH), 0)),
+            _percent(lost(method, sweep.HIGH, NEVER_TUNED_ON)),
+            _dead(lost(method, sweep.HIGH)),
+            *(
+                _duel(lost(STABILIZE, xs), lost(method, xs)) if method in PEERS else ""
+                for xs in ([1], sweep.HIGH)
+            ),
+        ]
+        for method in _COMPARED
+    ]
+    header = ["Lost, %", *(f"{x}x" for x in sweep.MULTIPLES), "10x to 100x", "No credit for gains"]
+    header += ["Models not tuned on", "Dead", "W/T/L at 1x", "W/T/L at 10x to 100x"]
+    return markdown_table(header, rows)
 
-    def share(method: str, scenarios: Sequence[str], field: str = "caught") -> str:
-        runs = outcomes(method, scenarios)
-        return f"{sum(getattr(o, field) for o in runs)}/{sum(o.faults for o in runs)}"
 
-    measures: dict[str, Callable[[str], str]] = {
-        "Worst loss, to the best method there": lambda m: worst(m, SCENARIOS),
-        "The same, without NaN and Inf": lambda m: worst(
-            m, [s for s in SCENARIOS if s != NONFINITE]
-        ),
-        "Injected faults caught": lambda m: share(m, INJECTED),
-        "... flagged in just the right leaves": lambda m: (
-            share(m, INJECTED, "named") if OURS in m else "-"
-        ),
-        "Corrupted batches caught": lambda m: share(m, ["corrupted batches"]),
-    }
-    for model, runs in results.items():
-        measures[f"Clean leaf-steps acted on: {model}"] = lambda m, runs=runs: (
-            f"{np.mean([o.acted for o in runs[m] if o.scenario == CLEAN]):.2%}"
+def _at_high_rates(results: Results) -> str:
+    methods = (*PEERS, QK_NORM, STABILIZE, ROLLBACK)
+    rows = (
+        [model, *(_percent(results.get("lost", [model], x, sweep.HIGH)) for x in methods)]
+        for model in results.swept
+    )
+    return markdown_table(["Lost, %", *methods], rows)
+
+
+def _at_healthy_rates(results: Results) -> str:
+    def row(name: str, models: Sequence[str]) -> list[str]:
+        def get(field: str, method: str, multiples: Sequence[float]) -> np.ndarray:
+            return results.get(field, models, method, multiples)
+
+        def behind(method: str, x: float) -> str:
+            ours, theirs = get("lost", method, [x]), get("lost", CLIPPING, [x])
+            return _percent(ours - theirs) if ours.size == theirs.size else "-"
+
+        multiples = (*sweep.LOW, 1)
+        rollbacks = get("rollbacks", ROLLBACK, multiples)
+        cells = [behind(method, x) for method in (STABILIZE, ROLLBACK) for x in multiples]
+        return [name, *cells, f"{np.count_nonzero(rollbacks)}/{rollbacks.size}"]
+
+    rows = [row(model, [model]) for model in results.models]
+    rows += [row("**all that are swept**", results.swept), row("**rising losses**", RISING)]
+    header = [f"{method}, {x}x" for method in (STABILIZE, ROLLBACK) for x in (*sweep.LOW, 1)]
+    return markdown_table(["Lost beyond clipping, %", *header, "Runs rolled back"], rows)
+
+
+def _other_schedules(results: Results) -> str:
+    cases = [(name, x) for name, multiples in sweep.OTHER_SCHEDULES.items() for x in multiples]
+
+    def cell(method: str, scenario: str, x: float) -> str:
+        lost = results.get("lost", sweep.ON_OTHER_SCHEDULES, method, [x], scenario)
+        return _percent(lost) + (f" ({(lost >= 1).sum()} dead)" if (lost >= 1).any() else "")
+
+    rows = ([x, *(cell(x, *case) for case in cases)] for x in (*_COMPARED, ROLLBACK_ALONE))
+    return markdown_table(["Lost, %", *(f"{name}, {x}x" for name, x in cases)], rows)
+
+
+def _injected(results: Results) -> str:
+    def row(method: str) -> list[str]:
+        lost, caught, faults = (
+            np.concatenate([results.get(field, results.models, method, [1], x) for x in INJECTED])
+            for field in ("lost", "caught", "faults")
         )
-    methods = list(next(iter(results.values())))
-    rows = ([name, *map(measure, methods)] for name, measure in measures.items())
-    return markdown_table(["", *methods], rows)
+        return [method, f"{caught.sum():.0f}/{faults.sum():.0f}", _percent(lost)]
+
+    return markdown_table(["", "Caught", "Lost, %"], map(row, sweep.SEE_FAULTS))
+
+
+def _losses(results: Results) -> str:
+    def row(model: str) -> list[str]:
+        def median(field: str, method: str, x: float) -> str:
+            values = results.get(field, [model], method, [x])
+            return f"{np.median(values):.4g}" if values.size else "-"
+
+        pairs = (
+            " / ".join(median("loss", m, x) for m in (CLIPPING, STABILIZE)) for x in (1, 10, 100)
+        )
+        return [model, median("best_rate", CLIPPING, 1), median("first_loss", CLIPPING, 1), *pairs]
+
+    header = ["Clipping / stabilize", "Best rate", "First loss", "1x", "10x", "100x"]
+    return markdown_table(header, map(row, results.swept))
 
 
 def tables(results: Results) -> str:
-    """The overview, then each model's held-out losses, in Markdown."""
-    parts = [f"### {model}\n\n{_loss_table(runs)}" for model, runs in results.items()]
-    return "\n".join([_overview(results), *parts])
+    """All the tables, in Markdown."""
+    parts = {
+        "All models": _overview,
+        "Each model, at 10 to 100 times its best rate": _at_high_rates,
+        "At the best rate, and below": _at_healthy_rates,
+        "Other schedules": _other_schedules,
+        "Median held-out losses": _losses,
+        "Injected faults": _injected,
+    }
+    return "\n".join(f"### {title}\n\n{table(results)}" for title, table in parts.items())
 
 
-def plot(results: Results, path: Path) -> None:
-    """Draws how far each method's loss is above the best one, in each scenario."""
-    figure = Figure(figsize=(4.4 * len(results) + 1.4, 4.8), layout="constrained")
-    axes = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    for axis, (model, runs) in zip(axes, results.items(), strict=True):
-        excess = 100 * np.array([[_regret(runs, m, s) - 1 for m in runs] for s in SCENARIOS])
-        axis.imshow(
-            np.minimum(excess, _OFF_SCALE), cmap="Reds", vmin=0, vmax=_OFF_SCALE, aspect="auto"
-        )
-        for (row, column), value in np.ndenumerate(excess):
-            label = f"{value:.{0 if value >= 10 else 1}f}" if np.isfinite(value) else "died"
-            colour = "white" if value > 0.6 * _OFF_SCALE else "black"
-            axis.text(column, row, label, ha="center", va="center", color=colour, fontsize=9)
-        axis.set_xticks(range(len(runs)), list(runs), rotation=35, ha="right")
-        axis.set_yticks(range(len(SCENARIOS)), SCENARIOS)
-        axis.set_title(model)
-    figure.suptitle(
-        "Held-out loss above the best method in each scenario, in percent (lower is better)"
-    )
+def plot(results: Results, models: Sequence[str], path: Path) -> None:
+    """Draws the held-out loss against the learning rate: a dot for each run, and their median."""
+    columns = min(len(models), 4)
+    lines = -(-len(models) // columns)
+    figure = Figure(figsize=(3.1 * columns, 2.7 * lines + 0.5), layout="constrained")
+    multiples = (*sweep.LOW, *sweep.MULTIPLES)
+    styles = {
+        CLIPPING: ("clipping, in apply_if_finite", "#d55e00"),
+        STABILIZE: (STABILIZE, "#0072b2"),
+    }
+    for i, model in enumerate(models):
+        axis = figure.add_subplot(lines, columns, i + 1, title=model, xscale="log")
+        rates = results.get("best_rate", [model], CLIPPING, [1])[0] * np.array(multiples)
+        first = np.median(results.get("first_loss", [model], CLIPPING, [1]))
+        axis.axhline(first, color="grey", linestyle=":", label="untrained, or worse")
+        for method, (label, colour) in styles.items():
+            losses = results.get("loss", [model], method, multiples).reshape(len(rates), -1)
+            if losses.size:
+                losses = np.minimum(losses, first)
+                axis.plot(rates, np.median(losses, 1), color=colour, label=label, linewidth=2)
+                axis.plot(rates, losses, ".", color=colour, alpha=0.5)
+        axis.set(xlabel="learning rate", ylabel="held-out loss" if i % columns == 0 else "")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(path, dpi=100)

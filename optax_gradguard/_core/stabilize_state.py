@@ -60,6 +60,8 @@ class UpdateTotals(NamedTuple):
 class LimitMemory(NamedTuple):
     """What the limit on the update keeps. The vectors have an entry for each row."""
 
+    least_sizes: jax.Array
+    """The norm that a row counts as having if its own is smaller; 0 before the first step."""
     pull: jax.Array
     """How steadily the gradient has asked for larger weights."""
     recent: jax.Array

@@ -1,6 +1,5 @@
 """The limit on each row's update, as a share of the size of its weights."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,12 +11,16 @@ from optax_gradguard._core.checks import check_number, concrete_number
 from optax_gradguard._core.patterns import alternatives
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.stabilize_state import LimitMemory
+from optax_gradguard._measure.adaptive import adaptive
 from optax_gradguard._measure.bounds import Limit, Side, limit_at
 
 MaxRatio = Limit | Mapping[Any, Limit]
 
 # Smaller weights count as this large, or a leaf that starts at zero could never leave it.
 _LEAST_RMS = 0.1
+# Nothing tells how large such a leaf should be. It counts as large as a square matrix of as many
+# elements usually starts, which for a small leaf is more.
+_STARTS_AT_ZERO = 0.01
 
 # A row whose gradient keeps asking for larger weights has far to go, and its limit is raised.
 _PULL_RATE = 0.1
@@ -43,15 +46,16 @@ class RatioBound(Side):
                 alternatives(pattern, f"each key of {self.name}")
             entries = {f"{self.name}[{key!r}]": value for key, value in self.bound.items()}
         for name, value in entries.items():
-            if value is None or callable(value):
+            if value is None or (callable(value) and value is not adaptive):
                 continue
-            expected = "None, a number, a schedule, or a dict from pattern to one of those"
-            check_number(value, name, least=-math.inf, expected=expected)
-            if (number := concrete_number(value)) is not None and number <= 0:
+            number = None if np.ndim(value) else concrete_number(value)
+            if number is not None and not number > 0:
                 raise ValueError(
                     f"`{name}` must be positive, or None for no limit; got {number:g}. "
                     "To freeze a leaf, use optax.selective_transform."
                 )
+            expected = "None, a number, a schedule, or a dict from pattern to one of those"
+            check_number(value, name, expected=expected)
 
     @property
     def name(self) -> str:
@@ -67,12 +71,15 @@ class RatioBound(Side):
 
 def fresh_limit(width: int) -> LimitMemory:
     """Nothing learned, and nothing tightened."""
-    return LimitMemory(*(jnp.zeros(width, jnp.float32) for _ in range(3)), jnp.zeros((), jnp.int32))
+    return LimitMemory(*(jnp.zeros(width, jnp.float32) for _ in range(4)), jnp.zeros((), jnp.int32))
 
 
-def least_sizes(elements: jax.Array | np.ndarray) -> jax.Array:
-    """The norm that the limit takes for rows of so many elements, if theirs is smaller."""
-    return _LEAST_RMS * jnp.sqrt(jnp.maximum(elements, 1))
+def set_least_sizes(memory: LimitMemory, norms: jax.Array, elements: np.ndarray) -> LimitMemory:
+    """At the first step, chooses the norm that each row counts as having if its own is smaller."""
+    root = np.sqrt(np.maximum(elements, 1))
+    from_zero = norms.astype(jnp.float32) < _STARTS_AT_ZERO * root
+    least = jnp.maximum(_LEAST_RMS * root, jnp.where(from_zero, np.sqrt(root), 0))
+    return memory._replace(least_sizes=jnp.where(memory.least_sizes > 0, memory.least_sizes, least))
 
 
 def follow_pull(memory: LimitMemory, outward: jax.Array, counts: jax.Array) -> LimitMemory:
@@ -106,7 +113,7 @@ def tighten(memory: LimitMemory, rollbacks: jax.Array) -> LimitMemory:
     below = jnp.minimum(_TIGHTENING * memory.recent, _LOOSEST_TIGHTENED)
     # A row that happened to stand still must not be frozen for it.
     below = jnp.maximum(below, _LEAST_SHARE_OF_LOOSEST * jnp.max(below, -1, keepdims=True))
-    return LimitMemory(
+    return memory._replace(
         pull=jnp.zeros_like(memory.pull),
         recent=jnp.zeros_like(memory.recent),
         tightened=jnp.where(below > 0, below, memory.tightened),

@@ -1,6 +1,7 @@
 """The transformation that saves a run from its own optimizer."""
 
 import functools
+import inspect
 import math
 from typing import Any
 
@@ -54,7 +55,8 @@ def stabilize(
         max_ratio: The most that a leaf moves in one step, as a share of its own norm. A larger
             update is scaled down. It is a number, a schedule, None for no limit, or a dict from
             pattern to one of those. Weights with a root mean square under 0.1 count as that
-            large, and the limit rises for a leaf whose gradient keeps asking it to grow.
+            large, and a small leaf that starts at zero as larger still. The limit rises for a
+            leaf whose gradient keeps asking it to grow.
         rollback: Keep two snapshots of the params. When the loss diverges, or 8 steps in a row
             are skipped, go back to one if it does better, and tighten the limit. Without
             `value=`, only skipped steps can start this.
@@ -83,6 +85,10 @@ def stabilize(
                 f"`{name}` must be True or False; got {flag!r}. With optax.inject_hyperparams, "
                 "pass static_args=('history', 'rollback', 'dry_run')."
             )
+    if unknown := sorted(
+        guard_options.keys() - inspect.signature(guard_anomalous_norms).parameters
+    ):
+        raise TypeError(f"Neither stabilize nor guard_anomalous_norms takes {unknown[0]!r}.")
     bound = RatioBound(max_ratio, is_upper=True)
     shared = {"history": history, "stacked": stacked, "axis_name": axis_name}
     # Built in a dry run too, so that its options are checked.
@@ -149,9 +155,10 @@ def stabilize(
             memory, course = _judge_run(memory, params, step, loss, guard_state)
             trains = ~guard_state.step_skipped & ~course.steers
             rollbacks = state.totals.rollbacks + (course.rolled_back_to > 0).astype(jnp.int32)
-            least = limit.least_sizes(_elements(rows, weights, axes)).astype(dtype)
+            elements = _elements(rows, weights, axes)
             max_ratios = bound.at(rows, state.steps_seen)
-            memory, allowed = _judge_rows(memory, moved, least, max_ratios, trains)
+            memory, allowed = _judge_rows(memory, moved, elements, max_ratios, trains)
+            least = memory.limit.least_sizes.astype(dtype)
             tightened = limit.tighten(memory.limit, rollbacks)
             memory = memory._replace(
                 limit=_choose(course.rolled_back_to > 0, tightened, memory.limit),
@@ -213,11 +220,12 @@ def _judge_run(
 
 
 def _judge_rows(
-    memory: Memory, moved: Movement, least: jax.Array, max_ratios: jax.Array, trains: jax.Array
+    memory: Memory, moved: Movement, elements: np.ndarray, max_ratios: jax.Array, trains: jax.Array
 ) -> tuple[Memory, jax.Array]:
     """Returns the largest norm that each row's update may have."""
-    sizes = jnp.fmax(moved.weight_norms, least)
-    learned = limit.follow_pull(memory.limit, moved.outward, trains)
+    learned = limit.set_least_sizes(memory.limit, moved.weight_norms, elements)
+    learned = limit.follow_pull(learned, moved.outward, trains)
+    sizes = jnp.fmax(moved.weight_norms, learned.least_sizes.astype(moved.weight_norms.dtype))
     allowed = limit.in_force(learned, max_ratios).astype(sizes.dtype) * sizes
     taken = jnp.where(trains, jnp.minimum(moved.update_norms, allowed) / sizes, 0)
     learned = limit.follow_steps(learned, taken, calm=trains & ~memory.loss.diverged)
@@ -263,8 +271,8 @@ def _check_state(state: Any, history: int, keeps_snapshots: bool) -> None:
         state,
         StabilizeState,
         "the `init` of `stabilize`",
-        "To go on from it, take `new = tx.init(params)`. A guard's state then goes into "
-        "`new._replace(guard_state=state)`, and that of `inner` into `new.guard_state.inner_state`.",
+        "To go on from a guard's state, use `tx.init(params)._replace(guard_state=state, "
+        "steps_seen=state.steps_seen)`. That of `inner` belongs in `guard_state.inner_state`.",
     )
     length = 0 if state.ring is None else state.ring.step.shape[-1]
     if length != history:
