@@ -83,7 +83,7 @@ def test_an_nnx_optimizer_is_limited_and_resumed():
         ({"max_ratio": -0.1}, ValueError, "`max_ratio` must be positive"),
         ({"max_ratio": np.nan}, ValueError, "`max_ratio` must be positive"),
         ({"max_ratio": {"*w*": 0.0}}, ValueError, r"max_ratio\['\*w\*'\]` must be positive"),
-        ({"max_ratio": {"*nothing*": 0.1}}, ValueError, "max_ratio.*nothing"),
+        ({"max_ratio": {"*nothing*": 0.1}}, ValueError, "nothing.*max_ratio"),
         ({"max_ratio": gg.adaptive()}, TypeError, "`max_ratio` must be None, a number"),
         ({"max_ratio": gg.adaptive}, TypeError, "`max_ratio` must be None, a number"),
         ({"rollback": 100}, TypeError, "`rollback` must be True or False"),

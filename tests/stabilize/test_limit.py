@@ -67,13 +67,15 @@ def test_a_healthy_run_is_the_inner_optimizers_own_and_raises_no_nan_alarm():
 
 
 def test_weights_that_have_far_to_go_get_there():
-    targets = arrays(zero=[500, -300, 20], random=[50, 80, -200])
+    targets = arrays(zero=[500, -300, 20], random=[50, 80, -200], large=[0, -1, 0])
 
     def loss_fn(params):
         return sum(jnp.sum((params[name] - targets[name]) ** 2) for name in targets)
 
-    tx = gg.stabilize(optax.adam(optax.cosine_decay_schedule(10.0, 300)))
-    params, _, _ = fit(tx, loss_fn, arrays(zero=[0, 0, 0], random=[-0.3, 0.1, 0.2]), 300)
+    tx = gg.stabilize(optax.adam(optax.cosine_decay_schedule(10.0, 600)))
+    params, _, _ = fit(
+        tx, loss_fn, arrays(zero=[0, 0, 0], random=[-0.3, 0.1, 0.2], large=[300, 200, 100]), 600
+    )
     assert loss_fn(params) < 1e-5 * loss_fn(optax.tree.zeros_like(params))
 
 

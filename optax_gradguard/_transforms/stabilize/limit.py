@@ -22,7 +22,7 @@ _LEAST_RMS = 0.1
 # elements usually starts, which for a small leaf is more.
 _STARTS_AT_ZERO = 0.01
 
-# A row whose gradient keeps asking for larger weights has far to go, and its limit is raised.
+# A row whose gradient keeps asking it to grow, or to shrink, has far to go. Its limit is raised.
 _PULL_RATE = 0.1
 _PULL_FROM = 0.3
 _PULL_TO = 0.7
@@ -90,7 +90,7 @@ def follow_pull(memory: LimitMemory, outward: jax.Array, counts: jax.Array) -> L
 
 def in_force(memory: LimitMemory, max_ratios: jax.Array) -> jax.Array:
     """Each row's limit: raised if the row has far to go, and lowered after a rollback."""
-    far = jnp.clip((memory.pull - _PULL_FROM) / (_PULL_TO - _PULL_FROM), 0, 1)
+    far = jnp.clip((jnp.abs(memory.pull) - _PULL_FROM) / (_PULL_TO - _PULL_FROM), 0, 1)
     raised = max_ratios * _MOST_RAISED**far
     return jnp.where(memory.tightened > 0, jnp.minimum(raised, memory.tightened), raised)
 

@@ -19,7 +19,7 @@ _FIRST_FEW = 4
 _DEVIATIONS = 3.0
 _SHARE_OF_PROGRESS = 0.1
 _ROUNDING = 1e-5
-_NOISE_RATE = 0.05
+_NOISE_RATE = 0.02
 _SLACK_DECAY = 0.999
 
 
@@ -75,8 +75,11 @@ def _margin(memory: LossMemory) -> jax.Array:
 def _learn_noise(memory: LossMemory, window: jax.Array) -> jax.Array:
     # Differences of neighbours leave out the trend. The two largest may be one spike's.
     changes = jnp.sort(jnp.abs(jnp.diff(window)))
-    spread = jnp.mean(changes[:-2]) * 1.1
-    first = jnp.where(changes[WINDOW // 2] > 0, changes[WINDOW // 2], spread)
+    spread = jnp.mean(jnp.minimum(changes, changes[-3]))
+    # The first window may hold a blow-up already, so of its large changes only the falls count.
+    falls = jnp.sort(jnp.maximum(-jnp.diff(window), 0))
+    first = jnp.maximum(changes[WINDOW // 2], 2 * jnp.mean(falls[:-1]))
+    first = jnp.where(first > 0, first, spread)
     # It grows slowly, so that a run cannot diverge faster than it is noticed.
     change = jnp.clip(spread / jnp.where(memory.noise > 0, memory.noise, 1), 0.1, 2)
     return jnp.where(memory.noise > 0, memory.noise * change**_NOISE_RATE, first)
@@ -86,13 +89,15 @@ def _learn_noise(memory: LossMemory, window: jax.Array) -> jax.Array:
 def watch(memory: LossMemory, loss: jax.Array) -> tuple[LossMemory, Reading]:
     """Takes in one loss."""
     loss = comparable(loss)
-    seen = jnp.minimum(memory.seen + 1, WINDOW)
+    # A first loss of exactly zero is that of an empty batch, and no start to measure from.
+    seen = jnp.where((memory.seen == 0) & (loss == 0), 0, jnp.minimum(memory.seen + 1, WINDOW))
     full = seen == WINDOW
     window = jnp.concatenate([memory.window[1:], loss[None]])
     # The lower of the middle two: more than half of the window must be high.
     level = jnp.sort(window)[WINDOW // 2 - 1]
-    mean = memory.start + (loss - memory.start) / seen.astype(jnp.float32)
-    start = jnp.where(seen <= _FIRST_FEW, mean, memory.start)
+    # One easy batch must not make the start look low, and so the rest of the run high.
+    start = jnp.maximum(window[0], jnp.mean(window[:_FIRST_FEW]))
+    start = jnp.where(memory.seen == WINDOW - 1, start, memory.start)
     noise = jnp.where(full & ~memory.diverged, _learn_noise(memory, window), memory.noise)
     best = jnp.where(memory.seen == WINDOW, jnp.minimum(memory.best, level), level)
     # A run that fails at once is high throughout its first window, and only its start shows that.
@@ -100,8 +105,10 @@ def watch(memory: LossMemory, loss: jax.Array) -> tuple[LossMemory, Reading]:
     new = LossMemory(seen, window, start, best, noise, memory.slack * _SLACK_DECAY, memory.diverged)
 
     rise, margin = level - best, _margin(new)
+    # A loss that keeps coming back near its best, as with a mix of tasks, is only noisy.
+    begins = (rise > margin) & (jnp.min(window[WINDOW // 2 :]) - best > margin / 2)
     # It ends lower than it begins, so that one divergence is not reported as many.
-    diverged = full & (rise > jnp.where(memory.diverged, margin / 2, margin))
+    diverged = full & jnp.where(memory.diverged, rise > margin / 2, begins)
     doubtful = full & (new.slack == 0) & (level - start > jnp.maximum(noise, margin / _DEVIATIONS))
     healthy = full & (rise <= margin / 2) & ((new.slack > 0) | (level <= start + noise / 2))
     return new._replace(diverged=diverged), Reading(healthy, doubtful)

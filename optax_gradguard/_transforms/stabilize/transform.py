@@ -56,7 +56,7 @@ def stabilize(
             update is scaled down. It is a number, a schedule, None for no limit, or a dict from
             pattern to one of those. Weights with a root mean square under 0.1 count as that
             large, and a small leaf that starts at zero as larger still. The limit rises for a
-            leaf whose gradient keeps asking it to grow.
+            leaf whose gradient keeps asking it to grow, or to shrink.
         rollback: Keep two snapshots of the params. When the loss diverges, or 8 steps in a row
             are skipped, go back to one if it does better, and tighten the limit. Without
             `value=`, only skipped steps can start this.
@@ -85,6 +85,8 @@ def stabilize(
                 f"`{name}` must be True or False; got {flag!r}. With optax.inject_hyperparams, "
                 "pass static_args=('history', 'rollback', 'dry_run')."
             )
+    # `optax.inject_hyperparams` passes them on as one dict, under this name.
+    guard_options |= guard_options.pop("guard_options", {})
     if unknown := sorted(
         guard_options.keys() - inspect.signature(guard_anomalous_norms).parameters
     ):
