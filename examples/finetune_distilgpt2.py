@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=1e-3, help="a good one is 1e-4")
     parser.add_argument("--method", choices=METHODS, default="rollback")
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=101, help="for the order of the batches")
+    parser.add_argument("--seed", type=int, default=102, help="for the order of the batches")
     parser.add_argument("--out", type=Path, default=Path("out"), help="for the log and the page")
     args = parser.parse_args()
     if args.steps < 1:

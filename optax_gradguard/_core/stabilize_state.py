@@ -64,6 +64,8 @@ class LimitMemory(NamedTuple):
     """The norm that a row counts as having if its own is smaller; 0 before the first step."""
     pull: jax.Array
     """How steadily the gradient has asked for larger weights, or below zero, for smaller ones."""
+    strain: jax.Array
+    """About how many steps each row has lately spent far over its limit."""
     recent: jax.Array
     """The moving mean of the steps that were taken, in the units of `max_ratio`."""
     tightened: jax.Array
@@ -80,7 +82,7 @@ class LossMemory(NamedTuple):
     window: jax.Array
     """The latest losses, the newest last."""
     start: jax.Array
-    """The first loss, or the mean of the first few if that is higher."""
+    """The first loss."""
     best: jax.Array
     """The lowest median that the window has had."""
     noise: jax.Array

@@ -72,7 +72,7 @@ def test_an_nnx_optimizer_is_limited_and_resumed():
     np.testing.assert_allclose(model.kernel[...], 0.99)
     optimizer.opt_state = gg.resume_gently(saved.opt_state, optimizer.opt_state)
     step(model, optimizer)
-    np.testing.assert_allclose(model.kernel[...], 0.99 * 0.998, rtol=1e-6)
+    np.testing.assert_allclose(model.kernel[...], 0.99 * 0.999, rtol=1e-6)
     assert gg.read_report(optimizer).rollbacks == 1
 
 

@@ -79,6 +79,13 @@ def test_weights_that_have_far_to_go_get_there():
     assert loss_fn(params) < 1e-5 * loss_fn(optax.tree.zeros_like(params))
 
 
+def test_a_leaf_that_stays_far_over_its_limit_slows_down():
+    signs = jnp.array([1.0, -1.0] * 451)[:, None]
+    tx, grads = gg.stabilize(optax.sgd(1.0)), {"far": signs, "near": 0.02 * signs}
+    _, state, _ = scan_updates(tx, arrays(far=[1], near=[1]), grads)
+    assert state.latest.update_ratios.tolist() == pytest.approx([0.005, 0.01], rel=0.01)
+
+
 def test_the_record_shows_updates_that_go_uphill_or_are_rounded_away():
     params = {"down": jnp.ones(2), "lost": jnp.ones(4, jnp.bfloat16), "up": jnp.ones(2)}
     grads = {"down": jnp.ones(2), "lost": jnp.array([1, 1, 50, 0], jnp.bfloat16), "up": jnp.ones(2)}

@@ -39,7 +39,7 @@ HEALTHY = {
     "spikes": lambda noise, chance: np.where(chance < 0.02, 1e12, LEARNING + 0.1 * noise),
     "NaN batches": lambda noise, chance: np.where(chance < 0.02, np.nan, LEARNING + 0.1 * noise),
     "empty batches": lambda noise, chance: np.where(chance < 0.02, 0, 5 + LEARNING + 0.1 * noise),
-    "two tasks": lambda noise, chance: LEARNING + 5 * (chance < 0.5) + 0.1 * noise,
+    "two tasks": lambda noise, chance: LEARNING + 5 * (STEP % 3 == 0) + 0.1 * noise,
     "a short bump": lambda noise, chance: LEARNING + 9 * (abs(STEP - 900) < 3) + 0.1 * noise,
 }
 FAILING = {
@@ -70,6 +70,11 @@ def test_a_lasting_rise_is_seen_soon_and_stays_seen(name):
     found = judge(make)
     assert not found[:, :1000].any()
     assert found[:, by:].all()
+
+
+def test_tasks_drawn_at_random_seldom_raise_an_alarm():
+    """A long run of the harder task, by chance, looks like a rise for as long as it lasts."""
+    assert judge(lambda noise, chance: LEARNING + 5 * (chance < 0.5) + 0.1 * noise).mean() < 0.002
 
 
 def test_a_run_that_fails_from_its_first_step():

@@ -28,8 +28,15 @@ _PULL_FROM = 0.3
 _PULL_TO = 0.7
 _MOST_RAISED = 30.0
 
+# A row that is far over its limit no longer follows the schedule of the rate. It would never
+# settle, and its weights would grow without end. So the longer that lasts, the shorter its steps.
+_FAR_OVER = 4
+_STRAIN_STEPS = 300
+_MOST_STRAIN = 30_000
+_RELIEF = 0.95
+
 _RECENT_RATE = 0.1
-_TIGHTENING = 0.2
+_TIGHTENING = 0.1
 _LOOSEST_TIGHTENED = 0.01
 _LEAST_SHARE_OF_LOOSEST = 0.01
 _CALM_STEPS = 500
@@ -71,7 +78,7 @@ class RatioBound(Side):
 
 def fresh_limit(width: int) -> LimitMemory:
     """Nothing learned, and nothing tightened."""
-    return LimitMemory(*(jnp.zeros(width, jnp.float32) for _ in range(4)), jnp.zeros((), jnp.int32))
+    return LimitMemory(*(jnp.zeros(width, jnp.float32) for _ in range(5)), jnp.zeros((), jnp.int32))
 
 
 def set_least_sizes(memory: LimitMemory, norms: jax.Array, elements: np.ndarray) -> LimitMemory:
@@ -95,6 +102,17 @@ def in_force(memory: LimitMemory, max_ratios: jax.Array) -> jax.Array:
     return jnp.where(memory.tightened > 0, jnp.minimum(raised, memory.tightened), raised)
 
 
+def hold_back(
+    memory: LimitMemory, asked: jax.Array, limits: jax.Array, counts: jax.Array
+) -> tuple[LimitMemory, jax.Array]:
+    """Returns how far each row may move, given the step that it `asked` for."""
+    over = asked > limits
+    strain = jnp.where(over, memory.strain, _RELIEF * memory.strain)
+    strain = jnp.where(asked > _FAR_OVER * limits, jnp.minimum(strain + 1, _MOST_STRAIN), strain)
+    allowed = jnp.where(over, limits / jnp.sqrt(1 + memory.strain / _STRAIN_STEPS), limits)
+    return memory._replace(strain=jnp.where(counts & (asked > 0), strain, memory.strain)), allowed
+
+
 def follow_steps(memory: LimitMemory, ratios: jax.Array, calm: jax.Array) -> LimitMemory:
     """Takes in the size of each row's step, and eases a tightened limit after a long calm."""
     ratios = ratios.astype(jnp.float32)
@@ -115,6 +133,7 @@ def tighten(memory: LimitMemory, rollbacks: jax.Array) -> LimitMemory:
     below = jnp.maximum(below, _LEAST_SHARE_OF_LOOSEST * jnp.max(below, -1, keepdims=True))
     return memory._replace(
         pull=jnp.zeros_like(memory.pull),
+        strain=jnp.zeros_like(memory.strain),
         recent=jnp.zeros_like(memory.recent),
         tightened=jnp.where(below > 0, below, memory.tightened),
         calm_needed=_CALM_STEPS * jnp.minimum(rollbacks, 1000),

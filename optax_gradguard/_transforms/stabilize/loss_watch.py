@@ -15,7 +15,8 @@ WINDOW = 16
 WORST = 1e30
 """Stands for a loss that is not finite. Differences of it are still finite."""
 
-_FIRST_FEW = 4
+# The start is known from one loss only, so the run may be this many deviations above it by chance.
+_LUCKY_START = 1.5
 _DEVIATIONS = 3.0
 _SHARE_OF_PROGRESS = 0.1
 _ROUNDING = 1e-5
@@ -95,13 +96,11 @@ def watch(memory: LossMemory, loss: jax.Array) -> tuple[LossMemory, Reading]:
     window = jnp.concatenate([memory.window[1:], loss[None]])
     # The lower of the middle two: more than half of the window must be high.
     level = jnp.sort(window)[WINDOW // 2 - 1]
-    # One easy batch must not make the start look low, and so the rest of the run high.
-    start = jnp.maximum(window[0], jnp.mean(window[:_FIRST_FEW]))
-    start = jnp.where(memory.seen == WINDOW - 1, start, memory.start)
+    start = jnp.where(memory.seen == 0, loss, memory.start)
     noise = jnp.where(full & ~memory.diverged, _learn_noise(memory, window), memory.noise)
     best = jnp.where(memory.seen == WINDOW, jnp.minimum(memory.best, level), level)
     # A run that fails at once is high throughout its first window, and only its start shows that.
-    best = jnp.where(full, jnp.minimum(best, start + noise), 0)
+    best = jnp.where(full, jnp.minimum(best, start + _LUCKY_START * noise), 0)
     new = LossMemory(seen, window, start, best, noise, memory.slack * _SLACK_DECAY, memory.diverged)
 
     rise, margin = level - best, _margin(new)
@@ -109,7 +108,7 @@ def watch(memory: LossMemory, loss: jax.Array) -> tuple[LossMemory, Reading]:
     begins = (rise > margin) & (jnp.min(window[WINDOW // 2 :]) - best > margin / 2)
     # It ends lower than it begins, so that one divergence is not reported as many.
     diverged = full & jnp.where(memory.diverged, rise > margin / 2, begins)
-    doubtful = full & (new.slack == 0) & (level - start > jnp.maximum(noise, margin / _DEVIATIONS))
+    doubtful = full & (new.slack == 0) & (level - start > margin / _DEVIATIONS)
     healthy = full & (rise <= margin / 2) & ((new.slack > 0) | (level <= start + noise / 2))
     return new._replace(diverged=diverged), Reading(healthy, doubtful)
 

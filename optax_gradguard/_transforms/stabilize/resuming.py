@@ -30,7 +30,7 @@ def resume_gently(restored_opt_state: Any, failed_opt_state: Any) -> Any:
         >>> _, failed = tx.update(jnp.ones(3), saved, params)
         >>> updates, _ = tx.update(jnp.ones(3), gg.resume_gently(saved, failed), params)
         >>> print(f"{updates[0]:.3f}")
-        -0.002
+        -0.001
     """
     restored, structure = _flatten(restored_opt_state, "restored_opt_state")
     failed = [x for x in _flatten(failed_opt_state, "failed_opt_state")[0] if _is_ours(x)]

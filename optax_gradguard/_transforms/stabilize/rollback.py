@@ -146,6 +146,9 @@ def _probe(memory: RollbackMemory, score: jax.Array, loss: LossMemory) -> tuple[
     unit = jnp.maximum(loss.noise, _SHARE_OF_RISE * (scores[1] - loss.best))
     gain = (scores[1] - scores[0]) / jnp.where(unit > 0, unit, 1)
     gain = jnp.clip(gain, -_MOST_EVIDENCE_OF_A_ROUND, _MOST_EVIDENCE_OF_A_ROUND)
+    # A GAN's old generator may well fool today's critic a little better, and be no sounder for it.
+    recovers = scores[0] - loss.best <= jnp.maximum(2 * loss.noise, (scores[1] - loss.best) / 2)
+    gain = jnp.where(recovers, gain, jnp.minimum(gain, 0))
     round_ends = probing & (place == _ROUND - 1)
     evidence = memory.evidence + jnp.where(round_ends, gain, 0)
 

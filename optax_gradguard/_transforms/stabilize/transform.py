@@ -228,10 +228,11 @@ def _judge_rows(
     learned = limit.set_least_sizes(memory.limit, moved.weight_norms, elements)
     learned = limit.follow_pull(learned, moved.outward, trains)
     sizes = jnp.fmax(moved.weight_norms, learned.least_sizes.astype(moved.weight_norms.dtype))
-    allowed = limit.in_force(learned, max_ratios).astype(sizes.dtype) * sizes
-    taken = jnp.where(trains, jnp.minimum(moved.update_norms, allowed) / sizes, 0)
+    asked = (moved.update_norms / sizes).astype(jnp.float32)
+    learned, allowed = limit.hold_back(learned, asked, limit.in_force(learned, max_ratios), trains)
+    taken = jnp.where(trains, jnp.minimum(asked, allowed), 0)
     learned = limit.follow_steps(learned, taken, calm=trains & ~memory.loss.diverged)
-    return memory._replace(limit=learned), allowed
+    return memory._replace(limit=learned), allowed.astype(sizes.dtype) * sizes
 
 
 def _choose(condition: jax.Array, yes: Any, no: Any) -> Any:
