@@ -36,10 +36,15 @@ def train_step(model: Any, optimizer: Any, guard_state: Any, x: jax.Array, y: ja
     return guard_state
 
 
-for x, y in batches_with_two_faults():
-    guard_state = train_step(model, optimizer, guard_state, x, y)
+@nnx.jit
+def follow(unguarded: Any, model: Any, x: jax.Array) -> None:
     nnx.update(unguarded, nnx.state(model, nnx.Param))
     unguarded(x)
+
+
+for x, y in batches_with_two_faults():
+    guard_state = train_step(model, optimizer, guard_state, x, y)
+    follow(unguarded, model, x)
 
 model.eval()
 unguarded.eval()

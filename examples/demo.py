@@ -1,4 +1,4 @@
-"""Trains a character transformer at a learning rate far too high, with clipping and with `stabilize`."""
+"""Trains a character transformer at a rate far too high, with clipping and with `stabilize`."""
 
 import argparse
 import contextlib

@@ -18,17 +18,20 @@ def test_the_tracker_finds_the_leaf_that_gets_no_gradient():
     assert gg.read_flagged(run("track_norms")["opt_state"]) == {"['forgotten']": 0}
 
 
-def test_the_guarded_run_of_the_demo_survives(tmp_path, monkeypatch, capsys):
+def test_the_demo_is_saved_where_clipping_fails(tmp_path, monkeypatch, capsys):
     pytest.importorskip("plotly")
-    monkeypatch.setattr(sys, "argv", ["demo.py", "--steps", "60", "--out", str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--steps", "100", "--out", str(tmp_path)])
     with pytest.raises(SystemExit, match=r"^0$"):
         run("demo")
-    clean, plain, guarded = re.findall(r"^  \w+, .*faults .* (\S+)$", capsys.readouterr().out, re.M)
-    assert plain == "nan"
-    assert float(guarded) == pytest.approx(float(clean), rel=0.02)
+    printed = capsys.readouterr().out
+    tuned, clipped, ours = map(float, re.findall(r"^  \w+, .*rate .* (\S+)$", printed, re.M)[:3])
+    assert ours < 1.05 * tuned
+    assert clipped > 1.15 * tuned
+    assert "skipped" in printed
+    assert "is_text.sum(1)" in printed
     history = gg.load_history(tmp_path / "demo.jsonl")
-    assert history.steps[history.exploding.any(1)].tolist() == [6, 18]
-    assert history.steps[history.skipped].tolist() == [42]
+    assert history.steps[history.skipped].tolist() == [70]
+    assert history.signals["update/limited"].any()
     assert "query_proj" in (tmp_path / "demo.html").read_text(encoding="utf-8")
 
 

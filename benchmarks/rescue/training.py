@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     """The held-out loss at the end, or Inf if it is not finite."""
     faults: int
     caught: int
-    """Injected faults for which each leaf that was hit was scaled down or kept from the optimizer."""
+    """The faults for which each leaf that was hit was scaled down or kept from the optimizer."""
     rollbacks: int
 
 

@@ -30,7 +30,7 @@ Copier = Callable[[jax.Array], jax.Array]
 
 
 def with_copier(update: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any, Copier]:
-    """Returns `(updates, state)` from `update()`, and a function that copies a leaf of `updates`."""
+    """Returns `(updates, state)` from `update()`, and a function to copy a leaf of `updates`."""
     try:
         return _run_traced(update)
     except Exception:

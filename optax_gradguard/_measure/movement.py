@@ -224,7 +224,7 @@ def _sum_elements(
         # XLA would gather the shards for a joint reduction.
         return jnp.stack([jnp.sum(x, axes) for x in terms], -1)
     # One reduction for all the sums reads each array once, and stores none of the terms. A CPU adds
-    # its elements one by one, so for the sake of rounding it takes only the last axis of a large leaf.
+    # the elements one by one, which rounds badly, so a large leaf is summed in two stages.
     joint = axes if math.prod(u.shape[by_row:]) <= _LARGE_LEAF else axes[-1:]
     zeros = (np.zeros((), dtype),) * len(terms)
     sums = lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), joint)

@@ -109,7 +109,7 @@ def guard_model_state(
 
 @jax.jit
 def _change(new: jax.Array, old: jax.Array) -> jax.Array:
-    # Where the old value is not finite, such as the start of a running minimum, any new one will do.
+    # Where the old value is not finite, as when a running minimum starts, any new one will do.
     new, known = widen(new), jnp.isfinite(old)
     return jnp.where(known, new - jnp.where(known, old, 0).astype(new.dtype), 0)
 

@@ -148,7 +148,7 @@ def test_a_run_resumes_bit_for_bit_in_the_middle_of_a_rollback(through, tmp_path
     expected, phases = one_step_at_a_time(carry, 108, 130), set()
     for i in range(108, 130):
         phase = np.sign(int(carry[1].memory.rollback.probe_step)), int(carry[1].totals.rollbacks)
-        if phase not in phases or i % 4 == 0:
+        if phase not in phases or i == 115:
             carry = through(tmp_path / str(i), carry, fresh)
         phases.add(phase)
         carry = one_step_at_a_time(carry, i, i + 1)

@@ -121,7 +121,9 @@ def test_bad_input():
 
 
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.parametrize("framework", ["nnx", "linen", "equinox"])
+@pytest.mark.parametrize(
+    "framework", ["nnx", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("linen", "equinox"))]
+)
 def test_bad_batches_spoil_evaluation_only_without_the_guard(framework):
     names = runpy.run_path(str(ROOT / "examples" / f"batch_norm_{framework}.py"))
     assert gg.read_report(names["guard_state"]).total_skips == 2

@@ -103,6 +103,16 @@ def test_members_of_a_vmap_roll_back_alone():
     assert np.abs(params["w"][1] - 2).max() < 0.15
 
 
+def test_a_checkpoint_from_the_first_steps_gives_no_false_alarm():
+    start, run = trainer(history=4)
+    plan = healthy().change("offsets", 50, 0)
+    saved = run(start, plan)[0]
+    early = saved[1].memory.loss._replace(seen=np.int32(3), best=np.float32(0))
+    state = saved[1]._replace(memory=saved[1].memory._replace(loss=early))
+    _, (_, records) = run((saved[0], gg.resume_gently(state, saved[1])), plan)
+    assert not records.diverged.any()
+
+
 def test_resume_gently_keeps_the_record_and_saves_the_run():
     start, run = trainer(history=4)
     saved, _ = run(start, healthy())

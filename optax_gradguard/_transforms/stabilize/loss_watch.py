@@ -117,6 +117,8 @@ def after_rollback(memory: LossMemory) -> LossMemory:
     """Forgets the losses of the steps that were undone."""
     level = jnp.minimum(memory.best, memory.start)
     return memory._replace(
+        # A watch that has not filled its window yet has no level to go back to.
+        seen=jnp.where(memory.seen == WINDOW, memory.seen, 0),
         window=jnp.broadcast_to(level[..., None], memory.window.shape),
         diverged=jnp.zeros_like(memory.diverged),
     )

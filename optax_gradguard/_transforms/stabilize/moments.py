@@ -8,19 +8,19 @@ import numpy as np
 
 from optax_gradguard._core.paths import Keys, flatten_with_keys, has_norm
 from optax_gradguard._core.rows import Leaf, Rows
+from optax_gradguard._transforms.ownership import find_owners
 
 
 def _owners(inner_state: Any, rows: Rows) -> list[tuple[Leaf | None, Any]]:
     """Each leaf of `inner_state`, after the leaf of the params that it is a moment of."""
-    leaves = {leaf.keys: leaf for leaf in rows.leaves}
+    alike = find_owners(inner_state, rows)
+    # The empty path of a bare array ends every path, so there only the shape can tell.
+    named = {leaf.keys: leaf for leaf in rows.leaves if leaf.keys}
 
     def owner(keys: Keys, value: Any) -> Leaf | None:
-        if not has_norm(value):
-            return None
-        endings = [leaves[keys[i:]] for i in range(len(keys) + 1) if keys[i:] in leaves]
-        alike = [leaf for leaf in endings if leaf.shape == np.shape(value)]
-        # A factored moment has another shape. The empty path of a bare array ends every path.
-        return next(iter(alike or [leaf for leaf in endings if leaf.keys]), None)
+        # A factored moment has its leaf's path, and another shape.
+        endings = (named[keys[i:]] for i in range(len(keys)) if keys[i:] in named)
+        return (alike.get(keys) or next(endings, None)) if has_norm(value) else None
 
     return [(owner(keys, value), value) for keys, value in flatten_with_keys(inner_state)]
 

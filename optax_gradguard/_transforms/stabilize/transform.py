@@ -148,6 +148,8 @@ def stabilize(
 
         with jax.named_scope("gradguard_measure"):
             asked_rows = Rows(asked, stacked)
+            if asked_rows.paths != rows.paths:
+                raise ValueError("`inner` must return updates with the leaves of the gradients.")
             kept = moments.moments_by_leaf(guard_state.inner_state, rows)
             steps = list(map(LeafStep, weights, rows.values, asked_rows.values, kept))
             dtype = state.latest.weight_norms.dtype
