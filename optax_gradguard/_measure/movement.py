@@ -173,9 +173,7 @@ def _sum_rows(
         alike = [member.step for member in group.leaves]
         step = jax.tree.map(lambda *x: jnp.stack(x), *alike) if len(alike) > 1 else alike[0]
         spoiled = _spoiled(step, by_leaf=len(alike) > 1)
-        sums.append(
-            all_rows(jnp.atleast_2d(_sum_elements(*step[:3], spoiled, group.by_row, dtype)))
-        )
+        sums.append(all_rows(jnp.atleast_2d(_sum_elements(step, spoiled, group.by_row, dtype))))
     order = np.argsort(np.concatenate([group.rows for group in groups]))
     packed = jnp.concatenate(sums)
     packed = packed if (np.diff(order) == 1).all() else packed[order]
@@ -198,14 +196,8 @@ def _spoiled(step: LeafStep, by_leaf: bool = False) -> jax.Array:
     return marks
 
 
-def _sum_elements(
-    weights: jax.Array,
-    gradient: jax.Array,
-    update: jax.Array,
-    spoiled: jax.Array,
-    by_row: bool,
-    dtype: np.dtype,
-) -> jax.Array:
+def _sum_elements(step: LeafStep, spoiled: jax.Array, by_row: bool, dtype: np.dtype) -> jax.Array:
+    weights, gradient, update, _ = step
     u = bounded(update)
     w, g = weights.astype(u.dtype), gradient.astype(u.dtype)
     terms = _Sums(

@@ -65,7 +65,7 @@ def guard_model_state(
         [0.0, 0.0]
     """
     # The changes are judged as gradients would be, by a guard around no optimizer.
-    judge = guard_anomalous_norms(
+    judge: Any = guard_anomalous_norms(
         optax.identity(),
         action="skip_step",
         min_norm=None,
@@ -96,7 +96,7 @@ def guard_model_state(
         changes = rows.map(lambda leaf: _change(leaf.value, old[leaf.keys]))
         # Keys and integers are left out, as a skip would zero them.
         changes = jax.tree.map(lambda x: x if has_norm(x) else None, changes)
-        judged: Any = judge.update(changes, GuardState(*guard_state, optax.EmptyState()))[1]
+        _, judged = judge.update(changes, GuardState._make((*guard_state, optax.EmptyState())))
 
         def choose(leaf: Leaf) -> jax.Array:
             new = jnp.asarray(leaf.value)

@@ -47,7 +47,7 @@ class RatioBound(Side):
     """`max_ratio`, checked. It is matched to the rows as the guard's bounds are."""
 
     def __post_init__(self) -> None:
-        entries = {self.name: self.bound}
+        entries: dict[str, Any] = {self.name: self.bound}
         if isinstance(self.bound, Mapping):
             for pattern in self.bound:
                 alternatives(pattern, f"each key of {self.name}")
@@ -78,7 +78,8 @@ class RatioBound(Side):
 
 def fresh_limit(width: int) -> LimitMemory:
     """Nothing learned, and nothing tightened."""
-    return LimitMemory(*(jnp.zeros(width, jnp.float32) for _ in range(5)), jnp.zeros((), jnp.int32))
+    vectors = [jnp.zeros(width, jnp.float32) for _ in LimitMemory._fields[:-1]]
+    return LimitMemory._make([*vectors, jnp.zeros((), jnp.int32)])
 
 
 def set_least_sizes(memory: LimitMemory, norms: jax.Array, elements: np.ndarray) -> LimitMemory:

@@ -59,10 +59,13 @@ def comparable(loss: jax.Array) -> jax.Array:
 def fresh_watch() -> LossMemory:
     """A watch that has seen no loss."""
     return LossMemory(
-        jnp.zeros((), jnp.int32),
-        jnp.zeros(WINDOW, jnp.float32),
-        *(jnp.zeros((), jnp.float32) for _ in range(4)),
-        jnp.zeros((), bool),
+        seen=jnp.zeros((), jnp.int32),
+        window=jnp.zeros(WINDOW, jnp.float32),
+        start=jnp.zeros((), jnp.float32),
+        best=jnp.zeros((), jnp.float32),
+        noise=jnp.zeros((), jnp.float32),
+        slack=jnp.zeros((), jnp.float32),
+        diverged=jnp.zeros((), bool),
     )
 
 

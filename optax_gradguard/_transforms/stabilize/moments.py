@@ -51,7 +51,7 @@ def renew(inner_state: Any, fresh: Any, rows: Rows, restart: jax.Array, mend: ja
     for (keys, _), (leaf, value) in zip(
         flatten_with_keys(inner_state), _owners(inner_state, rows), strict=True
     ):
-        new = fresh_values.get(keys)
+        new: Any = fresh_values.get(keys)
         is_ours = any(key in (".ledger", ".ring") for key in keys)
         if has_norm(value) and has_norm(new) and np.shape(new) == np.shape(value) and not is_ours:
             value = _mend(mend, new, value) if leaf is None else _replace(restart, new, value)

@@ -94,7 +94,7 @@ def stabilize(
     bound = RatioBound(max_ratio, is_upper=True)
     shared = {"history": history, "stacked": stacked, "axis_name": axis_name}
     # Built in a dry run too, so that its options are checked.
-    guard = guard_anomalous_norms(inner, **shared, **guard_options)
+    guard: Any = guard_anomalous_norms(inner, **shared, **guard_options)
     if dry_run:
         guard = guard_anomalous_norms(inner, **shared, **guard_options | _ONLY_LOOK)
     keeps_snapshots = rollback and not dry_run
@@ -245,7 +245,7 @@ def _elements(rows: Rows, weights: list[jax.Array], axes: AxisName | None) -> np
     """How many elements each row has, on all devices."""
     counts = [1 if n is None else n for n in rows.layers]
     sizes = [math.prod(leaf.shape[leaf.layers is not None :]) for leaf in rows.leaves]
-    elements = np.repeat(np.float32(sizes), counts)
+    elements = np.repeat(np.array(sizes, np.float32), counts)
     for axis, split in Shards(weights, counts, axes).split.items():
         elements = np.where(split, elements * jax.lax.axis_size(axis), elements)
     return elements if elements.size else np.zeros(1, np.float32)
