@@ -39,6 +39,7 @@ def on_one_device(**arguments):
     return run(jax.jit(make_step(tx)), PARAMS, tx.init(PARAMS))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 def test_a_mesh_gives_the_single_device_result_with_sharded_snapshots(explicit):
     mesh, tx = make_mesh(GRID, explicit), make_tx(stacked="*down*")
@@ -67,14 +68,22 @@ def test_shard_map_joins_shards_in_one_more_all_reduce():
     assert collectives(step) == {"all-reduce": 2}
 
 
-@pytest.mark.parametrize("layout", ["data-parallel", "FSDP", GRID])
-def test_a_whole_step_gains_at_most_two_all_reduces_over_the_guard(layout):
+@pytest.mark.parametrize(
+    ("layout", "most"),
+    [
+        ("FSDP", 1),
+        pytest.param("data-parallel", 0, marks=pytest.mark.sweep),
+        # As for the guard, there is one for each group of devices over which a leaf is split.
+        pytest.param(GRID, 3, marks=pytest.mark.sweep),
+    ],
+)
+def test_a_whole_step_gains_few_all_reduces_over_the_guard_and_nothing_else(layout, most):
     guard, ours = (
         collectives(TrainingStep(tx, layout, blocks=2, width=8).compiled)
         for tx in (gg.guard_anomalous_norms(ADAM), make_tx())
     )
     more = ours - guard
-    assert more.pop("all-reduce", 0) <= 2
+    assert more.pop("all-reduce", 0) <= most
     assert not more
 
 

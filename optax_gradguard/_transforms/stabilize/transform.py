@@ -22,7 +22,7 @@ from optax_gradguard._measure.movement import LeafStep, Movement, is_large, meas
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._transforms.guard import Optimizer, guard_anomalous_norms
 from optax_gradguard._transforms.stabilize import limit, loss_watch, moments, record
-from optax_gradguard._transforms.stabilize.applying import final_updates
+from optax_gradguard._transforms.stabilize.applying import final_updates, replicated
 from optax_gradguard._transforms.stabilize.limit import MaxRatio, RatioBound
 from optax_gradguard._transforms.stabilize.rollback import (
     SKIPS_IN_A_ROW,
@@ -154,6 +154,7 @@ def stabilize(
             steps = list(map(LeafStep, weights, rows.values, asked_rows.values, kept))
             dtype = state.latest.weight_norms.dtype
             moved = measure_movement(steps, copy, rows.layers, dtype, axes, state.steps_seen)
+            moved = replicated(moved)
 
         with jax.named_scope("gradguard_judge"):
             memory, course = _judge_run(memory, params, step, loss, guard_state)
