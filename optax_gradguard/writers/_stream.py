@@ -14,7 +14,7 @@ from optax_gradguard._core.checks import check_count, require_state
 from optax_gradguard._core.manifest import write_manifest
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.stream_state import StreamState
-from optax_gradguard._jax.callbacks import call_host_when
+from optax_gradguard._jax.callbacks import after, call_host_when
 from optax_gradguard._run.finding import Found, find_states
 from optax_gradguard._run.sources import main_first, readings_of
 from optax_gradguard._transforms.wrapping import Optimizer, as_transformation
@@ -87,8 +87,9 @@ def stream(
             is_due = (step % every == 0) | begins.any()
         # The host must not hold on to tracers.
         places = [found._replace(state=None, wrappers={}) for found in states]
-        call_host_when(is_due, functools.partial(send, places), [x.arrays() for x in states])
-        return updates, new
+        done = call_host_when(is_due, functools.partial(send, places), [x.arrays() for x in states])
+        # A loop may keep only the params or only the state, so both depend on the call.
+        return after(done, updates), new._replace(loss_steps=after(done, new.loss_steps))
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
+from optax_gradguard._jax.callbacks import wait_for_calls
 from optax_gradguard._run.finding import find_states
 from optax_gradguard._run.history import History
 from optax_gradguard._run.naming import Identity, Roster
@@ -64,7 +65,6 @@ class Writer(abc.ABC):
                 the newest step, and a vector of `n` numbers to the newest `n` that the ring
                 holds. For a batch of states, put its axes in front. None is left out.
         """
-        self._wait_for_streams()
         self._require_open()
         given = {name: value for name, value in scalars.items() if value is not None}
         numbers, others = self._split(given)
@@ -86,7 +86,8 @@ class Writer(abc.ABC):
     def close(self) -> None:
         """Finishes the log. Closing again does nothing."""
         try:
-            self._wait_for_streams()
+            if self._streams and not self._closed:
+                wait_for_calls()
         finally:
             with self._lock:
                 if not self._closed:
@@ -112,10 +113,6 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def _close(self) -> None: ...
-
-    def _wait_for_streams(self) -> None:
-        if self._streams and not self._closed:
-            jax.effects_barrier()
 
     def _require_open(self) -> None:
         if self._closed:

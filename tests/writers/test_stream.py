@@ -87,6 +87,16 @@ def test_each_member_under_vmap_is_a_source_and_the_host_is_called_rarely(log, b
     assert (finding.step, finding.source[:8]) == (7, "member 1")
 
 
+@pytest.mark.parametrize("kept", [0, 1], ids=["state", "updates"])
+def test_closing_waits_for_a_run_that_keeps_only_part_of_its_results_and_drops_them(log, kept):
+    with JsonlWriter(log) as writer:
+        tx = stream(guard(), writer, every=500)
+        run = jax.jit(lambda norms: scan(tx, norms)[kept])
+        for steps in (1, 2):
+            run(steps * jnp.ones(50_000))
+    assert gg.load_history(log).norms.ravel().tolist() == [2] * 100
+
+
 def test_two_streams_share_a_writer(log):
     with JsonlWriter(log) as writer:
         for scale, source in [(1, None), (2, None), (3, "critic")]:
