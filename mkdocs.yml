@@ -10,6 +10,7 @@ nav:
       - stabilize.md
       - guard.md
       - reading.md
+      - diagnose.md
       - nan.md
       - diagnostics.md
       - metrics.md
