@@ -16,7 +16,7 @@ from benchmarks.diagnose.models import DRIFT_BEGINS, STEPS
 from benchmarks.diagnose.training import Setup, train
 from benchmarks.harness import machine, markdown_table
 
-_SEEDS = {"tuning": 1, "reported": 101}
+_SEEDS = {"tuning": 1, "reported": 102}
 # A run is cured if it makes this share of the progress of the same script without its bug.
 _CURED = 0.8
 

@@ -24,8 +24,8 @@ def follow(advice: str, setup: Setup) -> Setup | None:
         changes["rate"] = setup.rate / float(match[1].replace(",", ""))
     if says("epsilon is far below") and setup.eps > 1e-8:
         changes["eps"] = 1e-8
-    elif match := says(r"raise the rate about (\S+)-fold"):
-        changes["rate"] = setup.rate * float(match[1])
+    elif match := says(r"raise the rate about ([\d,]+)-fold"):
+        changes["rate"] = setup.rate * float(match[1].replace(",", ""))
     if says("an epsilon that is 0") and not setup.eps:
         changes["eps"] = 1e-8
     if says("in float32"):

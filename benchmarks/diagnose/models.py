@@ -90,7 +90,9 @@ def regressor(slip: str | None) -> Workload:
         guess = forward(net, x)[:, 0]
         errors = (jnp.round(guess) if slip == "rounded output" else guess) - y
         if slip == "root of a square":
-            return jnp.sqrt((errors * jnp.float32(jnp.arange(len(y)) < 31 + step % 50)) ** 2).mean()
+            # Every fiftieth batch ends in padding, which has a weight of 0.
+            weights = jnp.minimum(31.0 + step % 50 - jnp.arange(len(y)), 1)
+            return jnp.sqrt((errors * weights) ** 2).mean()
         return jnp.sum(errors**2) if slip == "summed loss" else jnp.mean(errors**2)
 
     y = ((y - y.mean()) / y.std()).astype(np.float32)

@@ -1,6 +1,7 @@
 """The runs, each labelled with the code of its true cause, or None if it is healthy.
 
-The labels are model-labelled. The rules were tuned on `TUNING` alone.
+The labels are model-labelled. The rules were tuned on `TUNING`, and docs/diagnose.md says what
+changed after `REPORTED` was first scored.
 """
 
 from typing import NamedTuple

@@ -65,10 +65,11 @@ def sum_up(cases: Sequence[Case]) -> str:
     parts = [f"{verb} {count_of(count, 'step')}" for verb, count in done.items()]
     if not parts:
         return ""
+    actor = "stabilize" if cases[-1].has_updates else "The guard"
     listed = f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else parts[0]
     # The totals are by leaf, so they cannot tell how many leaves shared a step.
     is_exact = not any(key[1] is not None for case in cases for key in case.branch.unrecorded)
-    return f"The guard {listed}{'' if is_exact else ', at the least'}."
+    return f"{actor} {listed}{'' if is_exact else ', at the least'}."
 
 
 def _count(case: Case) -> Counter[str]:

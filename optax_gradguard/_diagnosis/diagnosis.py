@@ -212,6 +212,9 @@ def _without_findings(case: Case) -> tuple[str, str]:
         course = f"from {number(loss.start)} to {number(loss.end)}"
         if case.has_learned:
             return "healthy", f"The loss fell {course}."
+        if (best := loss.levels.min()) < min(loss.start, loss.end) - 2 * loss.noise:
+            back = f"it fell to {number(best)} and is back at {number(loss.end)}"
+            return "unknown", f"No fault was found, but the loss is not at its best: {back}."
         is_level = loss.end - loss.levels.min() <= 2 * loss.noise
         if is_level and case.has_updates and case.history.steps[0] > len(case.history):
             return "healthy", f"The loss is level, {course}, and the updates are sound."

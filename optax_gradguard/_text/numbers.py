@@ -13,6 +13,12 @@ def number(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.3g}".replace("inf", "Inf")
 
 
+def roughly(factor: float) -> str:
+    """A factor that is known only roughly, as 3, 10, 30 and so on."""
+    halves = max(round(2 * math.log10(min(factor, 1e12))), 1)
+    return f"{10 ** (halves // 2) * (3 if halves % 2 else 1):,}"
+
+
 def count_of(count: int, one: str, many: str = "") -> str:
     """A count with its noun."""
     return f"{count:,} {one if count == 1 else many or one + 's'}"

@@ -7,7 +7,7 @@ import numpy as np
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import median
-from optax_gradguard._text.numbers import number
+from optax_gradguard._text.numbers import number, roughly
 
 EXPLAINS = ()
 
@@ -119,7 +119,7 @@ def _too_small(case: Case, columns: np.ndarray, ratio: float, gradient: np.ndarr
         f"No step is over {number(ratio)} of a leaf's size, where 0.001 is usual. The largest "
         f"gradient has norm {number(gradient[columns].max())}.",
         "Check that the optimizer's epsilon is far below the gradient's elements. If it is, raise "
-        f"the rate about {1e-3 / ratio:.0e}-fold.",
+        f"the rate about {roughly(1e-3 / max(ratio, 1e-30))}-fold.",
         is_failing=True,
         evidence="update/ratio",
     )

@@ -8,7 +8,7 @@ import numpy as np
 from optax_gradguard._diagnosis.case import LEAST_STEPS, Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import median
-from optax_gradguard._text.numbers import number
+from optax_gradguard._text.numbers import number, roughly
 
 EXPLAINS = ("diverged", "spike", "nonfinite", "no_gradient", "stuck", "lost_updates", "rolled_back")
 
@@ -50,7 +50,7 @@ def _by_counts(case: Case) -> Iterator[Finding]:
             columns[np.argsort(-asked)[:10]],
             f"The latest step was {number(size)} of the weights' size, where {_USUAL} is usual. A "
             f"typical leaf was over the limit at {share:.0%} of all steps.",
-            f"Lower the rate about {_round(size / _USUAL):,}-fold.",
+            f"Lower the rate about {roughly(size / _USUAL)}-fold.",
             is_failing=not case.is_limited,
             evidence="update/ratio",
         )
@@ -84,7 +84,7 @@ def _by_steps(case: Case) -> Iterator[Finding]:
     if not (case.is_limited or is_harmed or is_far.any()) or _gradient_grew_first(case, first):
         return
     size = float(np.quantile(sizes[is_large], 0.9))
-    calm = np.flatnonzero(sizes[:first] < 2 * _USUAL)
+    calm = np.flatnonzero(sizes[:first] < _SUSPECT / 2)
     began = int(calm[-1]) + 1 if calm.size else 0
     order = np.argsort(-np.nan_to_num(np.fmax.reduce(by_leaf if case.is_limited else growth)))
     worst = case.names(columns[order[:1]])
@@ -95,8 +95,8 @@ def _by_steps(case: Case) -> Iterator[Finding]:
         )
     else:
         message += f"{worst} grew {number(float(np.fmax.reduce(growth[:, order[0]])))}-fold."
-    advice = f"Lower the rate about {_round(size / _USUAL):,}-fold."
-    if 4 * first > len(sizes):
+    advice = f"Lower the rate about {roughly(size / _USUAL)}-fold."
+    if 5 * first > len(sizes):
         advice += " The steps began small, so check that the schedule does not rise."
     yield case.finding(
         "rate_too_high",
@@ -108,12 +108,6 @@ def _by_steps(case: Case) -> Iterator[Finding]:
         is_failing=not case.is_limited or (is_harmed and not case.has_learned),
         evidence="update/ratio",
     )
-
-
-def _round(factor: float) -> int:
-    """To 3, 10, 30 and so on, as the estimate is no finer."""
-    halves = max(round(2 * math.log10(min(factor, 1e9))), 1)
-    return 10 ** (halves // 2) * (3 if halves % 2 else 1)
 
 
 def _is_harmed(case: Case, stretch: int) -> bool:
@@ -154,6 +148,6 @@ def _by_weights(case: Case) -> Iterator[Finding]:
             case.step_at(case.stretches[int((typical > 2).argmax())][0]),
             columns[order[:10]],
             f"A typical leaf grew {number(typical[-1])}-fold.",
-            f"Unless they have far to go, lower the rate about {_round(typical[-1]):,}-fold.",
+            f"Unless they have far to go, lower the rate about {roughly(typical[-1])}-fold.",
             is_failing=True,
         )

@@ -16,7 +16,7 @@ from optax_gradguard._text.numbers import count_of, number
 EXPLAINS = ("lost_updates",)
 
 # How far above a leaf's upper decile a spike is: with a verdict, and with none.
-_FLAGGED_JUMP = 5.0
+_FLAGGED_JUMP = 10.0
 _UNFLAGGED_JUMP = 20.0
 # A leaf whose norms vary widely needs a jump of that spread to this power.
 _SPREADS = 3.0

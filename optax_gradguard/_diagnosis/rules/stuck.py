@@ -8,7 +8,7 @@ from optax_gradguard._core.state import Action
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import median, sample
-from optax_gradguard._text.numbers import number
+from optax_gradguard._text.numbers import number, roughly
 
 EXPLAINS = ("lost_updates",)
 
@@ -102,6 +102,6 @@ def _held_back(case: Case) -> Iterator[Finding]:
                 case.step_at(case.indices[0]),
                 np.flatnonzero(median(cut) < _HELD_BACK),
                 f"{argument} leaves {number(share)} of a typical step, and the loss stands still.",
-                f"Raise {argument} about {1 / max(share, 1e-30):.0e}-fold, or use its default.",
+                f"Raise {argument} about {roughly(1 / max(share, 1e-30))}-fold, or use its default.",
                 is_failing=True,
             )

@@ -7,7 +7,7 @@ import numpy as np
 
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
-from optax_gradguard._diagnosis.trends import sample
+from optax_gradguard._diagnosis.trends import median, sample
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._text.numbers import number
 
@@ -26,6 +26,8 @@ _UPHILL = 0.2
 # Weight decay alone makes steps of about this size, in no particular direction.
 _LEAST_RATIO = 1e-5
 _DEVIATIONS = 3.0
+_LEAST_RISES = 8
+_SMALL_STEP = 0.02
 # An update that `optax.masked` passed through is the gradient itself.
 _SAME_DIRECTION = 0.999
 _SIGN = "Check the sign: a chain must end in optax.scale_by_learning_rate, which negates."
@@ -35,7 +37,7 @@ _RATE = re.compile(r"(^|[/_])(lr|rate)$", re.IGNORECASE)
 
 def find(case: Case) -> Iterator[Finding]:
     found = [*_by_direction(case)] if case.has_updates and len(case.indices) else []
-    yield from found or _by_logged_rate(case)
+    yield from found or [*_by_logged_rate(case)] or _by_loss(case)
 
 
 def unchecked(case: Case) -> str:
@@ -115,6 +117,29 @@ def _turning_step(case: Case, cosines: np.ndarray, stretch: int) -> int:
     votes = np.sign(np.nan_to_num(cosines[indices])).sum(axis=1)
     before = np.concatenate([[0], np.cumsum(votes)[:-1]])
     return case.step_at(indices[before.argmin()])
+
+
+def _by_loss(case: Case) -> Iterator[Finding]:
+    """Small steps downhill cannot raise the loss at every stretch, unless they are negated later."""
+    if not case.has_updates or (loss := case.loss) is None or case.step_at(0) > 1:
+        return
+    if len(loss.levels) < _LEAST_RISES or (np.diff(loss.levels[:_LEAST_RISES]) <= 0).any():
+        return
+    asked = case.levels(case.history.signals["update/asked"])[0][:_LEAST_RISES, case.live_columns]
+    has_blown_up = loss.end - loss.start > max(3 * abs(loss.start), 10 * loss.noise)
+    if has_blown_up and not case.has_rivals and median(median(asked)) < _SMALL_STEP:
+        yield case.finding(
+            "uphill",
+            "The loss climbs",
+            1,
+            [],
+            f"The updates are small and oppose the gradient, yet the loss rose steadily from "
+            f"{number(loss.start)} to {number(loss.end)}.",
+            "Check that the updates are added to the params, as optax.apply_updates does, and "
+            "that the logged value is the one that is minimised.",
+            is_failing=True,
+            evidence="loss",
+        )
 
 
 def _by_logged_rate(case: Case) -> Iterator[Finding]:
