@@ -15,8 +15,8 @@ from char_transformer import CharTransformer, load_text, sample_windows
 import optax_gradguard as gg
 from optax_gradguard.__main__ import main as command_line
 
-TUNED_RATE = 1e-2
-TOO_HIGH = 30
+TUNED_RATE = 3e-3
+TOO_HIGH = 100
 
 
 def loss_fn(model: CharTransformer, batch: jax.Array) -> jax.Array:
@@ -24,7 +24,7 @@ def loss_fn(model: CharTransformer, batch: jax.Array) -> jax.Array:
     targets = batch[:, 1:]
     logits = jax.vmap(model)(batch[:, :-1])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-    is_text = targets > 0
+    is_text = (targets > 0).astype(losses.dtype)
     return jnp.mean((losses * is_text).sum(1) / is_text.sum(1))
 
 
