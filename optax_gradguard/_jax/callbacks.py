@@ -38,7 +38,7 @@ def call_host_when(
     # need a collective at each step.
     has_result = on_one_device() and not axes
 
-    def on_host(device: list[Any], arrays: Any) -> np.bool_:
+    def on_host(device: list[Any], arrays: Any) -> Any:
         function(tuple(int(np.ravel(i)[0]) for i in device), jax.tree.map(np.array, arrays))
         return np.True_
 

@@ -168,7 +168,8 @@ def _is_mapping(cls: type) -> bool:
 def _fields(node: Any) -> Mapping[str, Any]:
     if _is_mapping(type(node)):
         return node
-    return node._asdict() if isinstance(node, tuple) and hasattr(node, "_asdict") else {}
+    as_dict = getattr(node, "_asdict", dict) if isinstance(node, tuple) else dict
+    return as_dict()
 
 
 def _is_chain(node: Any) -> bool:

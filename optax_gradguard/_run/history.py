@@ -204,3 +204,8 @@ def with_scalar(history: History, name: str, values: np.ndarray, given: np.ndarr
     events = {key: x for key, x in history.events.items() if key != NAN_SCALAR + name}
     history = dataclasses.replace(history, scalars={**history.scalars, name: values}, events=events)
     return with_events(history, **{NAN_SCALAR + name: (given | was_nan) & np.isnan(values)})
+
+
+def in_any_leaf(marks: np.ndarray) -> np.ndarray:
+    """From marks of steps by leaves to marks of steps."""
+    return np.asarray(marks.any(axis=1))

@@ -174,7 +174,9 @@ class _Timeline:
         line.turn = Turn(line.turn.left_at, came_to, is_restart)
 
     def _is_just_added(self, visit: Visit) -> bool:
-        return visit.step >= self._run_start and len(visit.records) == 1 and self._reached is not None
+        return (
+            visit.step >= self._run_start and len(visit.records) == 1 and self._reached is not None
+        )
 
     def _last_totals(self, end: int) -> tuple[int, Totals]:
         """The latest totals before a position, and the position after them."""
@@ -192,7 +194,7 @@ class _Timeline:
         return dataclasses.replace(totals, counts=counts)
 
     def _check(self, totals: Totals) -> None:
-        """Totals that cannot follow from the line so far show that the run went back unseen."""
+        """Totals that cannot follow from the line so far show that the run went back."""
         end = self._position(self._run_start)
         run = self.visits[end : self._position(totals.step + 1)]
         recorded = self._recorded(run)

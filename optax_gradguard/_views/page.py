@@ -144,7 +144,7 @@ def _view(run: Run, source_number: int, branch_number: int, cells: int) -> _View
 def _events(history: History) -> dict[str, np.ndarray]:
     """For each lane of the timeline, the indices of its steps."""
     skipped = history.skipped.astype(bool)
-    marks = {kind: marks_of(history, kind).any(axis=1) for kind in VERDICTS}
+    marks: dict[str, Any] = {kind: marks_of(history, kind).any(axis=1) for kind in VERDICTS}
     marks["nonfiniteUpdate"] = marks_of(history, "update/nonfinite").any(axis=1)
     for name, action in _ACTIONS.items() if history.actions is not None else ():
         marks[name] = np.any(history.actions == action, axis=1) & ~skipped

@@ -8,7 +8,7 @@ from optax_gradguard._core.state import Action
 from optax_gradguard._diagnosis.actions import action_at, said
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
-from optax_gradguard._run.history import happened, marks_of, nonfinite_scalars
+from optax_gradguard._run.history import happened, in_any_leaf, marks_of, nonfinite_scalars
 from optax_gradguard._run.totals import SKIPS
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._text.numbers import count_of
@@ -64,7 +64,7 @@ def _in_leaves(case: Case) -> Iterator[Finding]:
         return
     step, columns = first
     action = action_at(case, step if isinstance(step, int) else step[0], "nonfinite", columns[0])
-    marks = case.history.nonfinite.any(axis=1)
+    marks = in_any_leaf(case.history.nonfinite)
     marks = marks[case.indices] if len(case.indices) else marks
     was_stopped = action != Action.FLAG and (action is not None or case.is_guarded)
     is_failing = _lasts(marks, _LASTING if was_stopped else 1)
@@ -88,7 +88,7 @@ def _in_updates(case: Case) -> Iterator[Finding]:
         return
     step, columns = first
     is_dry = case.history._dry_run
-    marks = marks_of(case.history, "update/nonfinite").any(axis=1)[case.indices]
+    marks = in_any_leaf(marks_of(case.history, "update/nonfinite"))[case.indices]
     yield case.finding(
         "nonfinite",
         "NaN or Inf update",

@@ -11,6 +11,7 @@ from optax_gradguard._diagnosis.actions import action_at, action_in, said
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import median
+from optax_gradguard._run.history import in_any_leaf
 from optax_gradguard._text.numbers import count_of, number
 
 EXPLAINS = ("lost_updates",)
@@ -49,7 +50,7 @@ def find(case: Case) -> Iterator[Finding]:
         yield _flood(case, rest)
     yield from _unrecorded(case)
     yield from _in_loss(case, spikes)
-    ordinary = case.history.exploding.any(axis=1)
+    ordinary = in_any_leaf(case.history.exploding)
     for spike in spikes:
         ordinary[spike.first : spike.last + 1] = False
     if ordinary.any():

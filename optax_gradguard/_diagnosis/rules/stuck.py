@@ -102,6 +102,6 @@ def _held_back(case: Case) -> Iterator[Finding]:
                 case.step_at(case.indices[0]),
                 np.flatnonzero(median(cut) < _HELD_BACK),
                 f"{argument} leaves {number(share)} of a typical step, and the loss stands still.",
-                f"Raise {argument} about {roughly(1 / max(share, 1e-30))}-fold, or use its default.",
+                f"Raise {argument} about {roughly(1 / max(share, 1e-30))}-fold, or leave it out.",
                 is_failing=True,
             )

@@ -120,7 +120,7 @@ def _turning_step(case: Case, cosines: np.ndarray, stretch: int) -> int:
 
 
 def _by_loss(case: Case) -> Iterator[Finding]:
-    """Small steps downhill cannot raise the loss at every stretch, unless they are negated later."""
+    """Small steps downhill cannot keep raising the loss, unless they are negated later."""
     if not case.has_updates or (loss := case.loss) is None or case.step_at(0) > 1:
         return
     if len(loss.levels) < _LEAST_RISES or (np.diff(loss.levels[:_LEAST_RISES]) <= 0).any():

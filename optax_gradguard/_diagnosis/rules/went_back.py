@@ -84,7 +84,7 @@ def _rollbacks(case: Case) -> Iterator[Finding]:
     yield case.finding(
         "rolled_back",
         "Rolled back",
-        min([*spans, *((case.step_at(i),) * 2 for i in indices)]),
+        min([*spans, *((case.step_at(i), case.step_at(i)) for i in indices)]),
         [],
         f"stabilize took the params back {count_of(total, 'time')}"
         f"{': ' if moves else ''}{', '.join(moves)}. It also tightened its limit.",
