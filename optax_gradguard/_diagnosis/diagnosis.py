@@ -38,6 +38,7 @@ class SourceVerdict(NamedTuple):
     findings: list[Finding]
     notes: list[str]
     unchecked: list[str]
+    blind_spots: list[str]
     reason: str
     """For a source with no finding, what the verdict rests on."""
 
@@ -109,12 +110,13 @@ def diagnose_run(run: Run) -> Diagnosis:
     # A record may hold any NaN or Inf, and the rules count on comparisons with NaN being false.
     with np.errstate(all="ignore"):
         sources = [_diagnose_source(run, number) for number in range(len(run.sources))]
-    # A tracker of updates, or a guard of model state, cannot vouch for a run and need not.
-    judged = [
-        found
-        for found, source in zip(sources, run.sources, strict=True)
-        if found.findings or source.history.signal == "gradient"
-    ] or sources
+    vouching = [found for i, found in enumerate(sources) if _can_vouch(run, i)] or sources
+    judged = [*vouching, *(found for found in sources if found.findings)]
+    # What one source lacks, another may have: the loss goes with the main one.
+    unchecked = [
+        x for x in vouching[0].unchecked if all(x in found.unchecked for found in vouching)
+    ]
+    unchecked += [text for found in vouching for text in found.blind_spots]
     verdict = next(name for name in _VERDICTS if any(found.verdict == name for found in judged))
     ranked = sorted(sources, key=lambda found: list(_VERDICTS).index(found.verdict))
     notes = [
@@ -126,9 +128,21 @@ def diagnose_run(run: Run) -> Diagnosis:
         verdict=verdict,
         findings=tuple(finding for found in ranked for finding in found.findings),
         notes=(*run.notes, *notes),
-        unchecked=tuple(dict.fromkeys(text for found in judged for text in found.unchecked)),
+        unchecked=tuple(dict.fromkeys(unchecked)),
         _sources=tuple(sources),
     )
+
+
+def _can_vouch(run: Run, number: int) -> bool:
+    """Whether a source can show that a run learns. A second look at the same gradients cannot."""
+    source = run.sources[number]
+    is_second_look = any(
+        (other.member, other.history.paths) == (source.member, source.history.paths)
+        and not Case(run, number, len(source.branches) - 1).is_guarded
+        and source.history.losses is None
+        for other in run.sources[:number]
+    )
+    return source.history.signal == "gradient" and not is_second_look
 
 
 def _diagnose_source(run: Run, number: int) -> SourceVerdict:
@@ -138,12 +152,13 @@ def _diagnose_source(run: Run, number: int) -> SourceVerdict:
     findings.sort(key=lambda found: not found[1])
     last = cases[-1]
     unchecked = [rule.unchecked(last) for rule in all_rules() if hasattr(rule, "unchecked")]
-    unchecked = [text for text in [*_blind_spots(last), *unchecked] if text]
+    unchecked = [text for text in unchecked if text]
     verdict, reason = _without_findings(last)
     if findings:
         verdict = "failing" if findings[0][1] else "rescued"
     notes = [note for note in [sum_up(cases), *last.notes] if note]
-    return SourceVerdict(verdict, [found for found, _ in findings], notes, unchecked, reason)
+    ordered = [found for found, _ in findings]
+    return SourceVerdict(verdict, ordered, notes, unchecked, [*_blind_spots(last)], reason)
 
 
 def _causes_first(case: Case) -> list[tuple[Finding, bool]]:

@@ -76,7 +76,7 @@ def test_a_bound_that_clips_ordinary_steps_finds_no_spike():
     norms = noisy(np.ones((len(STEPS), 3)), 0.2)
     history = history_of(norms, bound=1.1, scalars={"loss": noisy(FALLING)})
     assert codes(history) == ("healthy", [])
-    assert "over its bound but no spike" in gg.diagnose(history).notes[-1]
+    assert "over its bound, but no spike" in gg.diagnose(history).notes[-1]
 
 
 def test_a_loss_spike_that_no_norm_shares():

@@ -60,6 +60,11 @@ def test_a_frozen_layer_and_empty_steps_are_healthy():
     assert (diagnosis.verdict, diagnosis.findings) == ("healthy", ())
 
 
+def test_a_tracker_beside_it_changes_no_verdict_and_asks_for_nothing_that_is_there():
+    diagnosis = gg.diagnose([gg.track_grad_norms().init(mlp()), frozen_and_accumulated()])
+    assert (diagnosis.verdict, diagnosis.unchecked) == ("healthy", ())
+
+
 def test_a_cool_down_past_zero_is_uphill_from_that_step():
     first = gg.diagnose(train(optax.adam(lambda step: 0.02 * (1 - step / 100)))).findings[0]
     assert (first.code, first.step) == ("uphill", pytest.approx(102, abs=8))

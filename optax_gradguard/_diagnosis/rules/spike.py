@@ -55,8 +55,8 @@ def find(case: Case) -> Iterator[Finding]:
         ordinary[spike.first : spike.last + 1] = False
     if ordinary.any():
         case.notes.append(
-            f"At {count_of(int(ordinary.sum()), 'step')}, from step "
-            f"{case.step_at(ordinary.argmax()):,}, a leaf was over its bound but no spike."
+            f"A leaf was over its bound, but no spike, at {count_of(int(ordinary.sum()), 'step')}, "
+            f"first at step {case.step_at(ordinary.argmax()):,}."
         )
 
 
