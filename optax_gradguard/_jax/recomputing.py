@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from optax_gradguard._jax import jaxprs
+from optax_gradguard._jax.primitives import CUSTOM_RULES, as_call
 
 _ELEMENTWISE = frozenset(
     """
@@ -42,11 +43,19 @@ def _run_traced(update: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any, Copier
     traced, shapes = jax.make_jaxpr(update, return_shape=True)()
     outvars, count = jaxprs.opened(traced).outvars, len(jax.tree.leaves(shapes[0]))
     stored = {var for var in outvars[count:] if not jaxprs.is_literal(var)}
+    for eqn in reversed(jaxprs.opened(traced).eqns):
+        sources = (eqn.invars[j] for i, j in _passed_on(eqn).items() if eqn.outvars[i] in stored)
+        stored |= {var for var in sources if not jaxprs.is_literal(var)}
+    # By the identity of each result that is only an operand passed on: that result and operand.
+    aliases: dict[int, tuple[Any, Any]] = {}
     # By the identity of each value that can be computed again: its equation, operands and results.
     recipes: dict[int, tuple[Any, Sequence[Any], Sequence[Any]]] = {}
 
     def apply(eqn: jaxprs.Equation, operands: list[Any]) -> list[Any]:
         results = jaxprs.run_equation(eqn, operands)
+        for i, j in _passed_on(eqn).items():
+            if results[i] is not operands[j]:
+                aliases[id(results[i])] = results[i], operands[j]
         if stored.isdisjoint(eqn.outvars) and _is_elementwise(eqn):
             made = [x for x in results if all(x is not operand for operand in operands)]
             recipes.update({id(x): (eqn, operands, results) for x in made})
@@ -63,6 +72,8 @@ def _run_traced(update: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any, Copier
         mark = np.int32(next(marks))
 
         def again(value: Any) -> Any:
+            while id(value) in aliases:
+                value = aliases[id(value)][1]
             if np.shape(value) != leaf.shape or not isinstance(value, jax.core.Tracer):
                 return value
             if id(value) not in copies and id(value) in recipes:
@@ -76,6 +87,15 @@ def _run_traced(update: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any, Copier
         return again(leaf)
 
     return updates, state, copy
+
+
+def _passed_on(eqn: jaxprs.Equation) -> dict[int, int]:
+    """For a function that only has a derivative of its own, the operand that each result is."""
+    if eqn.primitive.name not in CUSTOM_RULES or (call := as_call(eqn, eqn.invars)) is None:
+        return {}
+    body = jaxprs.opened(call[0])
+    places = {id(var): j for j, var in enumerate(body.invars)}
+    return {i: places[id(var)] for i, var in enumerate(body.outvars) if id(var) in places}
 
 
 def _is_elementwise(eqn: jaxprs.Equation) -> bool:
