@@ -32,9 +32,9 @@ MAKE = functools.partial(subject, wrap=lambda factory: factory)
     "check",
     [
         contract.test_donation_compiles_once_and_never_syncs,
-        contract.test_eager,
-        contract.test_vmap_keeps_members_apart,
-        contract.test_partition_with_an_empty_group,
+        pytest.param(contract.test_eager, marks=pytest.mark.sweep),
+        pytest.param(contract.test_vmap_keeps_members_apart, marks=pytest.mark.sweep),
+        pytest.param(contract.test_partition_with_an_empty_group, marks=pytest.mark.sweep),
         contract.test_zeros_are_a_fresh_state,
         contract.test_optax_tree_tools_see_only_the_inner_state,
     ],
@@ -44,10 +44,12 @@ def test_the_contract(check):
 
 
 @pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.sweep
 def test_inside_multi_steps():
     contract.test_inside_multi_steps(MAKE)
 
 
+@pytest.mark.sweep
 def test_inside_all_the_wrappers_at_once():
     static = ("history", "rollback", "dry_run")
     inject = functools.partial(optax.inject_hyperparams, static_args=static, hyperparam_dtype="f4")

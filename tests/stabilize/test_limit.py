@@ -45,7 +45,9 @@ def test_the_limit_is_a_number_a_schedule_or_none_for_each_pattern_and_layer():
     moved, _, _ = scan_updates(
         tx, params, jax.tree.map(lambda x: 1 + 0 * jnp.stack([x, x]), params)
     )
-    expected = [0.9 * 0.9, 0.8 * 0.6, -1, -1]
+    # The second step of a leaf that is far over its limit is a little shorter.
+    shorter = (1 + 1 / 300) ** -0.5
+    expected = [0.9 * (1 - 0.1 * shorter), 0.8 * (1 - 0.4 * shorter), -1, -1]
     assert [float(moved[name][0]) for name in "abcd"] == pytest.approx(expected, rel=1e-5)
     assert moved["layers"][:, 0].tolist() == pytest.approx([0.25, 3])
 
@@ -201,6 +203,7 @@ def test_a_dry_run_records_everything_and_changes_nothing():
     assert not history.skipped.any()
 
 
+@pytest.mark.sweep
 def test_leaves_of_every_kind(x64):
     params = {
         "complex": jnp.array([3 + 4j], jnp.complex64),

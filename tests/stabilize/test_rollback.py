@@ -141,6 +141,7 @@ def test_resume_gently_keeps_the_record_and_saves_the_run():
 
 
 @pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.sweep
 def test_the_code_of_the_manual_saves_its_run_from_an_orbax_checkpoint(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -55,7 +55,7 @@ class RatioBound(Side):
         for name, value in entries.items():
             if value is None or (callable(value) and value is not adaptive):
                 continue
-            number = None if np.ndim(value) else concrete_number(value)
+            number = None if getattr(value, "shape", ()) else concrete_number(value)
             if number is not None and not number > 0:
                 raise ValueError(
                     f"`{name}` must be positive, or None for no limit; got {number:g}. "
