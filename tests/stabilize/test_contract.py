@@ -161,10 +161,11 @@ def test_a_run_resumes_bit_for_bit_in_the_middle_of_a_rollback(through, tmp_path
 @pytest.mark.usefixtures("standard_promotion")
 def test_a_stored_state_opens_and_finishes_its_rollback(tmp_path):
     path = shutil.copytree(ROOT / "tests" / "fixtures" / "stabilize_v1", tmp_path / "stored")
-    report = gg.read_report(checkpoints.restore(path))
+    assert gg.diagnose(path).verdict == "failing"
+    carry = checkpoints.restore(path, trainer(rollback=True, history=4)[0])
+    report = gg.read_report(carry)
     assert (report.step, report.diverged, report.rollbacks) == (115, True, 0)
     assert list(report.weight_norms) == ["['b']", "['w']"]
-    carry = checkpoints.restore(path, trainer(rollback=True, history=4)[0])
     params, state = one_step_at_a_time(carry, 115, 140)
     assert gg.read_report(state).rollbacks == 1
     np.testing.assert_allclose(params["w"], 2, atol=0.15)

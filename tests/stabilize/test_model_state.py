@@ -100,11 +100,13 @@ def test_a_run_resumes_bit_for_bit(tmp_path):
 
 def test_a_stored_state_opens_and_still_knows_its_bounds(tmp_path):
     path = shutil.copytree(ROOT / "tests" / "fixtures" / "model_state_v1", tmp_path / "stored")
-    report = gg.read_report(checkpoints.restore(path))
+    assert gg.diagnose(path).verdict == "rescued"
+    carry = checkpoints.restore(path, fresh())
+    report = gg.read_report(carry)
     assert (report.step, report.total_skips, report.signal) == (200, 2, "model_state")
     x = batches(1)
     x[0] *= 1e4
-    assert np.flatnonzero(follow(checkpoints.restore(path, fresh()), x)[1]).tolist() == [0]
+    assert np.flatnonzero(follow(carry, x)[1]).tolist() == [0]
 
 
 def test_bad_input():
