@@ -104,6 +104,12 @@ class Case:
         return np.flatnonzero(2 * is_live.sum(axis=0) > np.count_nonzero(~np.isnan(levels), axis=0))
 
     @functools.cached_property
+    def sized_columns(self) -> np.ndarray:
+        """Of those, the ones that do not start at zero, against which any step is large."""
+        start = self.history.signals["weight/norm"][self.indices[0]]
+        return np.intersect1d(np.flatnonzero(start > 0), self.live_columns)
+
+    @functools.cached_property
     def loss(self) -> Trend | None:
         losses = self.history.losses
         return None if losses is None else trend_of(self.history.steps, np.asarray(losses, float))

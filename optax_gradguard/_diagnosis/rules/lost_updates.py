@@ -48,8 +48,7 @@ def _by_movement(case: Case, tail: np.ndarray) -> Iterator[Finding]:
     is_rounded &= np.fmax.reduce(history.signals["update/ratio"][tail], axis=0) > _HALF_PRECISION
     # A schedule that has ended may leave a rounding error in place of 0.
     next_to_zero = np.fmin(1e-5 * np.fmax.reduce(asked, axis=0), _TOO_SMALL)
-    # Against weights that start at zero, any step is large.
-    is_sized = is_live & (history.signals["weight/norm"][case.indices[0]] > 0)
+    is_sized = is_live & np.isin(np.arange(len(is_live)), case.sized_columns)
     if (columns := np.flatnonzero(is_rounded)).size:
         yield _rounded(case, columns[np.argsort(-gradient[columns])], real)
     elif not case.is_long or not is_live.any():

@@ -60,7 +60,7 @@ def _by_steps(case: Case) -> Iterator[Finding]:
     signals = case.history.signals
     weights = case.levels(signals["weight/norm"])[0]
     start = signals["weight/norm"][case.indices[0]]
-    columns = np.intersect1d(np.flatnonzero(start > 0), case.live_columns)
+    columns = case.sized_columns
     if not columns.size:
         return
     growth = (weights / start)[:, columns]
@@ -96,7 +96,7 @@ def _by_steps(case: Case) -> Iterator[Finding]:
     else:
         message += f"{worst} grew {number(float(np.fmax.reduce(growth[:, order[0]])))}-fold."
     advice = f"Lower the rate about {roughly(size / _USUAL)}-fold."
-    if 5 * first > len(sizes):
+    if size > 5 * median(sizes[: len(sizes) // 5 + 1]) and sizes[0] < size / 5:
         advice += " The steps began small, so check that the schedule does not rise."
     yield case.finding(
         "rate_too_high",

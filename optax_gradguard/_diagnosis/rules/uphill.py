@@ -121,11 +121,13 @@ def _turning_step(case: Case, cosines: np.ndarray, stretch: int) -> int:
 
 def _by_loss(case: Case) -> Iterator[Finding]:
     """Small steps downhill cannot keep raising the loss, unless they are negated later."""
-    if not case.has_updates or (loss := case.loss) is None or case.step_at(0) > 1:
+    if not case.has_updates or not case.is_long or (loss := case.loss) is None:
+        return
+    if case.step_at(0) > 1:
         return
     if len(loss.levels) < _LEAST_RISES or (np.diff(loss.levels[:_LEAST_RISES]) <= 0).any():
         return
-    asked = case.levels(case.history.signals["update/asked"])[0][:_LEAST_RISES, case.live_columns]
+    asked = case.levels(case.history.signals["update/asked"])[0][:_LEAST_RISES, case.sized_columns]
     has_blown_up = loss.end - loss.start > max(3 * abs(loss.start), 10 * loss.noise)
     if has_blown_up and not case.has_rivals and median(median(asked)) < _SMALL_STEP:
         yield case.finding(
