@@ -128,7 +128,26 @@ def _other_schedules(results: Results) -> str:
         return _percent(lost) + (f" ({(lost >= 1).sum()} dead)" if (lost >= 1).any() else "")
 
     rows = ([x, *(cell(x, *case) for case in cases)] for x in (*_COMPARED, ROLLBACK_ALONE))
-    return markdown_table(["Lost, %", *(f"{name}, {x}x" for name, x in cases)], rows)
+    table = markdown_table(["Lost, %", *(f"{name}, {x}x" for name, x in cases)], rows)
+    return f"{table}\n{_after_nan(results)}"
+
+
+def _after_nan(results: Results) -> str:
+    """The runs in which clipping ended at params whose loss is not finite."""
+    cases = [(name, x) for name, multiples in sweep.OTHER_SCHEDULES.items() for x in multiples]
+
+    def get(field: str, method: str) -> np.ndarray:
+        models = sweep.ON_OTHER_SCHEDULES
+        return np.concatenate([results.get(field, models, method, [x], name) for name, x in cases])
+
+    chosen = np.isinf(get("loss", CLIPPING))
+    losses = {method: get("lost", method) for method in (STABILIZE, ROLLBACK, ROLLBACK_ALONE)}
+    rows = (
+        [method, _percent(lost[chosen]), _dead(lost[chosen])]
+        for method, lost in losses.items()
+        if lost.size == chosen.size
+    )
+    return markdown_table(["Where clipping ends in NaN", "Lost, %", "Dead"], rows)
 
 
 def _injected(results: Results) -> str:
