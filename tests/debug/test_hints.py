@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import optax_gradguard as gg
-from optax_gradguard.debug import _hints as hints
+from optax_gradguard.debug._origins import hints
 from tests.support import all_finite
 
 pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
