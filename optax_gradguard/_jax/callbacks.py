@@ -53,7 +53,8 @@ def call_host_when(
     def call(is_due: jax.Array | None, *operands: Any) -> jax.Array:
         if is_due is None:
             return send(*operands)
-        return lax.cond(is_due.any(), lambda: send(*operands), lambda: jnp.array(True))
+        done = lax.cond(is_due.any(), lambda: send(*operands), lambda: jnp.array(True))
+        return done if has_result else jnp.array(True)
 
     @call.def_vmap
     def call_batched(size: int, is_batched: Any, *operands: Any) -> tuple[jax.Array, bool]:
@@ -62,8 +63,8 @@ def call_host_when(
 
         return call(*jax.tree.map(spread, list(operands), list(is_batched))), False
 
-    done = call(is_due, device, lax.stop_gradient(arrays))
-    return done if has_result else jnp.array(True)
+    # JAX 0.7 drops a `custom_vmap` whose result is unused, whatever effects it has.
+    return call(is_due, device, lax.stop_gradient(arrays))
 
 
 def after(done: jax.Array, tree: Any) -> Any:

@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import optax_gradguard as gg
+from tests.support import python_blocks
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -63,6 +64,11 @@ def test_a_frozen_layer_and_empty_steps_are_healthy():
 def test_a_tracker_beside_it_changes_no_verdict_and_asks_for_nothing_that_is_there():
     diagnosis = gg.diagnose([gg.track_grad_norms().init(mlp()), frozen_and_accumulated()])
     assert (diagnosis.verdict, diagnosis.unchecked) == ("healthy", ())
+
+
+def test_the_manuals_example_finds_its_bug(capsys):
+    exec(python_blocks("docs/diagnose.md"), {})
+    assert capsys.readouterr().out.startswith("Failing: Updates go uphill")
 
 
 def test_a_cool_down_past_zero_is_uphill_from_that_step():
