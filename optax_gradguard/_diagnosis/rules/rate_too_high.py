@@ -80,7 +80,7 @@ def _by_steps(case: Case) -> Iterator[Finding]:
         return
     first = int(is_large.argmax())
     is_far = (sizes > _FAR_TOO_LARGE) & ~(over < _FAR_OVER_THE_LIMIT) & (cosines > _STRAIGHT)
-    is_harmed = _is_harmed(case, first)
+    is_harmed = _is_harmed(case, first, int(np.flatnonzero(is_large)[-1]))
     if not (case.is_limited or is_harmed or is_far.any()) or _gradient_grew_first(case, first):
         return
     size = float(np.quantile(sizes[is_large], 0.9))
@@ -110,8 +110,8 @@ def _by_steps(case: Case) -> Iterator[Finding]:
     )
 
 
-def _is_harmed(case: Case, stretch: int) -> bool:
-    """Whether the loss overshot from a stretch on, or the gradients died or blew up."""
+def _is_harmed(case: Case, stretch: int, last: int) -> bool:
+    """Whether the gradients died, or the loss overshot from one stretch to soon after another."""
     levels = case.norm_levels[0]
     was_alive = np.flatnonzero(case.history.norms[case.indices[0]] > 0)
     has_died = ~(case.history.norms[case.tail][:, was_alive] > 0).any(axis=0)
@@ -123,7 +123,8 @@ def _is_harmed(case: Case, stretch: int) -> bool:
     before = min(loss.start, loss.first) if is_later.all() else loss.levels[~is_later].min()
     margin = max(4 * loss.noise, 0.5 * abs(before)) if not is_later.all() else abs(before)
     is_fair = not is_later.all() or abs(before) > loss.noise / 4
-    return bool(is_fair and (loss.levels[is_later] > before + margin).any())
+    is_soon = loss.steps <= case.step_at(case.stretches[min(last + 2, len(case.stretches) - 1)][0])
+    return bool(is_fair and (loss.levels[is_later & is_soon] > before + margin).any())
 
 
 def _gradient_grew_first(case: Case, stretch: int) -> bool:
