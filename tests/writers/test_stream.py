@@ -1,3 +1,4 @@
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 
 import optax_gradguard as gg
 from optax_gradguard.writers import JsonlWriter, stream
-from tests.support import assert_same_bits, finish, start_python
+from tests.support import ROOT, assert_same_bits, finish, start_python
 
 STEPS = np.arange(1, 26, dtype=np.float32)
 
@@ -95,6 +96,17 @@ def test_closing_waits_for_a_run_that_keeps_only_part_of_its_results_and_drops_t
         for steps in (1, 2):
             run(steps * jnp.ones(50_000))
     assert gg.load_history(log).norms.ravel().tolist() == [2] * 100
+
+
+def test_a_stored_state_of_format_1_opens_and_resumes(log):
+    """Every release must pass this. Never write the fixture anew: add one for a new format."""
+    data = (ROOT / "tests/fixtures/stream_v1.msgpack").read_bytes()
+    with JsonlWriter(log) as writer:
+        tx = stream(gg.track_grad_norms(history=4), writer, every=4, source="critic")
+        state = flax.serialization.from_bytes(tx.init({"w": jnp.zeros(())}), data)
+        assert gg.read_report(flax.serialization.msgpack_restore(data)).step == 3
+        jax.block_until_ready(jax.jit(tx.update)({"w": jnp.float32(4)}, state, value=40.0))
+    assert gg.load_history(log, source="critic").losses.tolist() == [10, 20, 30, 40]
 
 
 def test_two_streams_share_a_writer(log):
