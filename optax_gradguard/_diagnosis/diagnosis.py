@@ -136,13 +136,15 @@ def diagnose_run(run: Run) -> Diagnosis:
 def _can_vouch(run: Run, number: int) -> bool:
     """Whether a source can show that a run learns. A second look at the same gradients cannot."""
     source = run.sources[number]
+    if source.history.signal != "gradient":
+        return False
     is_second_look = any(
         (other.member, other.history.paths) == (source.member, source.history.paths)
-        and not Case(run, number, len(source.branches) - 1).is_guarded
-        and source.history.losses is None
         for other in run.sources[:number]
     )
-    return source.history.signal == "gradient" and not is_second_look
+    if not is_second_look or source.history.losses is not None:
+        return True
+    return Case(run, number, len(source.branches) - 1).is_guarded
 
 
 def _diagnose_source(run: Run, number: int) -> SourceVerdict:

@@ -134,11 +134,13 @@ def _names(states: Sequence[Found], fetched: Sequence[Mapping[str, Any]]) -> lis
         for found, x in zip(states, fetched, strict=True)
     ]
     for i, found in enumerate(states):
+        if found.kind != "stats":
+            continue
         # Statistics belong with the nearest norms that were taken of the same leaves.
         partners = [
             j for j, x in enumerate(states) if x.kind != "stats" and measures[j] == measures[i]
         ]
-        if found.kind == "stats" and partners:
+        if partners:
             names[i] = names[max(partners, key=lambda j: _shared_keys(found, states[j]))]
     return names
 
