@@ -22,6 +22,7 @@ from optax_gradguard._jax.devices import (
 )
 from optax_gradguard._jax.fences import unshared
 from optax_gradguard._measure.groups import group_leaves
+from optax_gradguard._measure.norms import widen
 
 LARGEST_UPDATE = 1e14
 """A larger element counts as this much, so that the squares of any leaf have a finite sum."""
@@ -68,11 +69,6 @@ class _Sums(NamedTuple):
     unmoved: Any
     bad_update: Any
     bad_moments: Any
-
-
-def widen(x: jax.Array) -> jax.Array:
-    """Half precision as float32, in which small factors and squares do not underflow."""
-    return x.astype(jnp.float32) if jnp.finfo(x.dtype).bits < 32 else x
 
 
 def bounded(update: jax.Array) -> jax.Array:

@@ -139,12 +139,13 @@ class _Batch:
         return self.shards.sum(self.reduce(lambda x, axes: jnp.sum(function(x), axes), units))
 
 
-def _widen(x: jax.Array) -> jax.Array:
+def widen(x: jax.Array) -> jax.Array:
+    """Half precision as float32, in which small factors and squares do not underflow."""
     return x.astype(jnp.float32) if jnp.finfo(x.dtype).bits < 32 else x
 
 
 def _magnitude(x: jax.Array) -> jax.Array:
-    return jnp.abs(_widen(x))
+    return jnp.abs(widen(x))
 
 
 def _square(x: jax.Array) -> jax.Array:
@@ -152,7 +153,7 @@ def _square(x: jax.Array) -> jax.Array:
 
 
 def _sum_squares(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    return jnp.sum(_square(_widen(unshared(x))), axes)
+    return jnp.sum(_square(widen(unshared(x))), axes)
 
 
 def _growth(dtype: Any) -> float:
@@ -161,7 +162,7 @@ def _growth(dtype: Any) -> float:
 
 
 def _shrunk_squares(x: jax.Array) -> jax.Array:
-    x = _widen(x)
+    x = widen(x)
     # XLA would otherwise square the scale first, which underflows to zero.
     return _square(x * unfolded(jnp.asarray(1 / _growth(x.dtype), x.dtype)))
 
@@ -193,7 +194,7 @@ def _both_sums(batch: _Batch) -> Sequence[jax.Array]:
 
     def paired() -> Sequence[jax.Array]:
         return batch.reduce(
-            lambda x, axes: [*_sum_pair(_square(_widen(x)), _shrunk_squares(x), axes)]
+            lambda x, axes: [*_sum_pair(_square(widen(x)), _shrunk_squares(x), axes)]
         )
 
     # One reduction of pairs is fastest on a GPU. It is not used across devices, where XLA would

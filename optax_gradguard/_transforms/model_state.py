@@ -18,7 +18,7 @@ from optax_gradguard._core.state import GuardState
 from optax_gradguard._jax.devices import AxisName
 from optax_gradguard._measure.adaptive import adaptive
 from optax_gradguard._measure.bounds import Bound
-from optax_gradguard._measure.movement import widen
+from optax_gradguard._measure.norms import widen
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._transforms.guard import guard_anomalous_norms
 

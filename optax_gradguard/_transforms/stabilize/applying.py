@@ -9,7 +9,8 @@ from optax_gradguard._core.paths import flatten_with_keys
 from optax_gradguard._core.rows import Leaf, Rows
 from optax_gradguard._core.stabilize_state import RollbackMemory
 from optax_gradguard._jax.fences import hand_out
-from optax_gradguard._measure.movement import bounded, widen
+from optax_gradguard._measure.movement import bounded
+from optax_gradguard._measure.norms import widen
 from optax_gradguard._transforms.stabilize.rollback import Course
 
 
