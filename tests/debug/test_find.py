@@ -114,8 +114,29 @@ def test_leaves_the_state_of_an_nnx_model_as_it_was():
             return root(self.w[...])
 
     model = Model()
-    assert gg.find_nan_origin(lambda model: model(), model).affected == (".w",)
+    assert gg.find_nan_origin(lambda model: model(), model).affected == ("['w']",)
     assert_same_bits(jax.tree.leaves(model), jax.tree.leaves(Model()))
+
+
+class Normalised(nnx.Module):
+    def __init__(self):
+        self.layers = nnx.List([nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))])
+        self.var = nnx.BatchStat(jnp.asarray(ZERO_ONE))
+
+    def __call__(self, x):
+        return self.layers[0](x) / (jnp.sqrt(self.var[...]) + 1e-5)
+
+
+def test_differentiates_what_nnx_does_and_spells_it_as_a_report_does():
+    def loss_fn(model, x):
+        return jnp.linalg.norm(model(x))
+
+    model = Normalised()
+    assert gg.find_nan_origin(loss_fn, model, ZERO_ONE) is None
+    assert gg.find_nan_origin(loss_fn, model, ZERO_ONE, wrt=nnx.BatchStat).affected == ("['var']",)
+    origin = gg.find_nan_origin(loss_fn, model, 0 * ZERO_ONE)
+    assert "linalg.norm" in origin.source
+    assert origin.affected == tuple(gg.grad_norms(nnx.grad(loss_fn)(model, ZERO_ONE)))
 
 
 def test_does_not_donate_its_arguments():
@@ -199,6 +220,7 @@ def test_a_loss_that_jit_cannot_trace_gets_advice():
     ("call", "error", "words"),
     [
         (lambda: gg.find_nan_origin(ZERO_ONE, root), TypeError, "`loss_fn` must be callable"),
+        (lambda: gg.find_nan_origin(root, 1.0, wrt=nnx.Param), TypeError, "holds no nnx model"),
         (lambda: gg.find_nan_origin(root, {"n": 1}), ValueError, "`params` holds no"),
         (lambda: gg.find_nan_origin(lambda x: (root(x), x), 1.0), TypeError, "pass has_aux=True"),
         (lambda: gg.find_nan_origin(root, 1.0, has_aux=True), TypeError, "must return a pair"),

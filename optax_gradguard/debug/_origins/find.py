@@ -13,7 +13,8 @@ from optax_gradguard.debug._origins import hints
 from optax_gradguard.debug._origins.call import Call
 from optax_gradguard.debug._origins.elements import NAN, Index, first, mark
 from optax_gradguard.debug._origins.operation import Operation, describe, describe_in_gradient
-from optax_gradguard.debug._origins.origin import NanOrigin, source_line
+from optax_gradguard.debug._origins.origin import NanOrigin
+from optax_gradguard.debug._origins.printing import source_line
 from optax_gradguard.debug._origins.program import Program
 from optax_gradguard.debug._origins.replay import Replay
 from optax_gradguard.debug._origins.search import Birth, Element, NotReproduced, find_birth
@@ -23,7 +24,7 @@ from optax_gradguard.debug._origins.source import Frame
 
 
 def find_nan_origin(
-    loss_fn: Callable[..., Any], params: Any, *args: Any, has_aux: bool = False
+    loss_fn: Callable[..., Any], params: Any, *args: Any, has_aux: bool = False, wrt: Any = None
 ) -> NanOrigin | None:
     """Finds the line at which a loss or its gradient stops being finite.
 
@@ -39,6 +40,7 @@ def find_nan_origin(
         *args: the other arguments of `loss_fn`, with the batch and the random key of the step that
             failed. What is not an array is passed as it is.
         has_aux: whether `loss_fn` returns `(loss, aux)`. The `aux` is ignored.
+        wrt: for an nnx model, the filter of the variables to differentiate. None means `nnx.Param`.
 
     Returns:
         `None` if the loss and the gradient are finite, and otherwise a `NanOrigin` to print.
@@ -57,15 +59,10 @@ def find_nan_origin(
         >>> gg.find_nan_origin(loss_fn, {"velocity": jnp.ones(3)}) is None
         True
     """
-    if not callable(loss_fn):
-        raise TypeError(
-            f"`loss_fn` must be callable, got {type(loss_fn).__name__}. Pass the function and then "
-            "its arguments, as in find_nan_origin(loss_fn, params, batch)."
-        )
     frame = sys._getframe(1)
     caller = Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
     with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
-        call = Call(loss_fn, (params, *args), has_aux)
+        call = Call(loss_fn, (params, *args), has_aux, wrt=wrt)
         bad_loss, affected = _run_compiled(call)
         try:
             with outside_mesh():

@@ -1,17 +1,19 @@
 """The answer of `find_nan_origin`, and how it prints."""
 
 import dataclasses
-import linecache
-import os
-import textwrap
 from typing import Any, Literal
 
 from optax_gradguard.debug._origins.elements import ELEMENTWISE
+from optax_gradguard.debug._origins.printing import (
+    MAX_LISTED,
+    Fact,
+    called_by,
+    few,
+    render,
+    shorten,
+    where,
+)
 from optax_gradguard.debug._origins.source import Frame
-
-_WIDTH = 88
-_CONTEXT = 2
-_MAX_LISTED = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,18 +69,7 @@ class NanOrigin:
     _of_derivative: bool = dataclasses.field(default=False, repr=False)
 
     def __str__(self) -> str:
-        lines = [self._headline(), *self._listing(), ""]
-        for label, text in self._facts():
-            head = f"  {label:<11}"
-            lines += textwrap.wrap(
-                _printable(text),
-                _WIDTH,
-                initial_indent=head,
-                subsequent_indent=" " * len(head),
-                break_on_hyphens=False,
-                break_long_words=False,
-            )
-        return "\n".join(map(_printable, lines))
+        return render(self._headline(), self.file, self.line, self._facts())
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
@@ -89,29 +80,18 @@ class NanOrigin:
             return f"The {what} is not finite, but its origin could not be found"
         what = "NaN" if self.value != self.value else "Inf"
         if self.phase == "input":
-            return f"{what} in the input, first read at {_where(self.frames[-1])}"
-        return f"{what} born in the {self.phase} pass, at {_where(self.frames[-1])}"
+            return f"{what} in the input, first read at {where(self.frames[-1])}"
+        return f"{what} born in the {self.phase} pass, at {where(self.frames[-1])}"
 
-    def _listing(self) -> list[str]:
-        if self.file is None or self.line is None or not self.source:
-            return []
-        numbers = range(max(self.line - _CONTEXT, 1), self.line + _CONTEXT + 1)
-        texts = [source_line(self.file, number).rstrip().expandtabs(4) for number in numbers]
-        texts = textwrap.dedent("\n".join(texts)).rstrip().split("\n")
-        return [""] + [
-            f"  {'>' if number == self.line else ' '} {number:>4} | {_shorten(text)}".rstrip()
-            for number, text in zip(numbers, texts, strict=False)
-        ]
-
-    def _facts(self) -> list[tuple[str, str]]:
+    def _facts(self) -> list[Fact]:
         element = f", at index {list(self.index)}" if self.index else ""
         outcome = f"{_number(self.value)} in {self.dtype}{element}"
         facts = []
         if self.phase == "input":
-            name = _shorten(self.argument or "an array that the loss function closes over")
+            name = shorten(self.argument or "an array that the loss function closes over")
             facts.append(("argument", f"{name} holds {outcome}"))
         elif self.primitive:
-            operands = ", ".join(map(_number, self.operands[:_MAX_LISTED]))
+            operands = ", ".join(map(_number, self.operands[:MAX_LISTED]))
             elementwise = self.primitive in ELEMENTWISE
             call = f"{self.primitive}({operands})" if elementwise else self.primitive
             subject = f"the derivative of {call}" if self._of_derivative else call
@@ -121,37 +101,11 @@ class NanOrigin:
         if self.iterations:
             order = " (outermost loop first)" if len(self.iterations) > 1 else ""
             facts.append(("iteration", ", ".join(map(str, self.iterations)) + order))
-        if len(self.frames) > 1:
-            callers = _few([_where(frame) for frame in reversed(self.frames[:-1])])
-            facts += zip(["called by", *[""] * len(callers)], callers, strict=False)
-        leaves = [_shorten(path) or "the whole gradient" for path in self.affected]
-        facts.append(("affected", ", ".join(_few(leaves)) or "no gradient leaf"))
+        facts += called_by(self.frames)
+        leaves = [shorten(path) or "the whole gradient" for path in self.affected]
+        facts.append(("affected", ", ".join(few(leaves)) or "no gradient leaf"))
         return [*facts, ("hint", self.hint)]
-
-
-def source_line(file: str, line: int) -> str:
-    """The text of a line, or `""` if Python has none."""
-    return linecache.getline(file, line)
-
-
-def _where(frame: Frame) -> str:
-    return f"{frame.file.removeprefix(os.getcwd() + os.sep)}:{frame.line} in {frame.function}"
-
-
-def _few(items: list[str]) -> list[str]:
-    if len(items) <= _MAX_LISTED:
-        return items
-    return [*items[: _MAX_LISTED - 1], f"and {len(items) - _MAX_LISTED + 1} more"]
 
 
 def _number(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float | complex) else str(value)
-
-
-def _shorten(text: str) -> str:
-    return text if len(text) <= 100 else text[:97] + "..."
-
-
-def _printable(text: str) -> str:
-    """Escapes control characters, so that a path or a line of source cannot steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,50 @@
+"""Flax nnx models as plain trees of state, whose paths are those that an optimizer sees."""
+
+import sys
+from typing import Any
+
+import jax
+
+
+def _nnx() -> Any:
+    # Flax need not be installed. If it has not been imported, the user has no such model.
+    return sys.modules.get("flax.nnx")
+
+
+def is_model(node: Any) -> bool:
+    """Whether a node is an nnx module, optimizer or the like, which changes in place."""
+    return _nnx() is not None and isinstance(node, _nnx().Pytree)
+
+
+def as_states(tree: Any, wanted: Any = ...) -> Any:
+    """The tree with the state of each model in its place, or the part that a filter selects."""
+    return jax.tree.map(
+        lambda node: _nnx().state(node, wanted) if is_model(node) else node, tree, is_leaf=is_model
+    )
+
+
+def as_models(states: Any, like: Any) -> Any:
+    """Undoes `as_states(like)`, with new models that share nothing with those in `like`."""
+
+    def rebuild(old: Any, state: Any) -> Any:
+        return _nnx().merge(_nnx().graphdef(old), state) if is_model(old) else state
+
+    return jax.tree.map(rebuild, like, states, is_leaf=is_model)
+
+
+def models_in(tree: Any) -> list[Any]:
+    return [node for node in jax.tree.leaves(tree, is_leaf=is_model) if is_model(node)]
+
+
+def differentiated(params: Any, wrt: Any) -> Any:
+    """The part of `params` that `nnx.grad` would differentiate, as states."""
+    if models_in(params):
+        return as_states(params, _nnx().Param if wrt is None else wrt)
+    if wrt is None:
+        return params
+    if _nnx() is not None and isinstance(params, _nnx().State):
+        return _nnx().filter_state(params, wrt)
+    raise TypeError(
+        "`wrt` is an nnx filter, but `params` holds no nnx model. Pass only what you "
+        "differentiate as `params`, and the rest as another argument."
+    )

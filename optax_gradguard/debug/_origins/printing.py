@@ -1,0 +1,69 @@
+"""How an origin prints: a headline, the lines around the one at fault, and labelled facts."""
+
+import linecache
+import os
+import textwrap
+from collections.abc import Sequence
+
+from optax_gradguard._text.escaping import printable
+from optax_gradguard.debug._origins.source import Frame
+
+_WIDTH = 88
+_CONTEXT = 2
+MAX_LISTED = 4
+
+Fact = tuple[str, str]
+"""A label and its text."""
+
+
+def render(headline: str, file: str | None, line: int | None, facts: Sequence[Fact]) -> str:
+    """The whole text, in which no path or line of source can steer a terminal."""
+    lines = [headline, *_listing(file, line), ""]
+    for label, text in facts:
+        head = f"  {label:<11}"
+        lines += textwrap.wrap(
+            printable(text),
+            _WIDTH,
+            initial_indent=head,
+            subsequent_indent=" " * len(head),
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+    return "\n".join(map(printable, lines))
+
+
+def _listing(file: str | None, line: int | None) -> list[str]:
+    if file is None or line is None or not source_line(file, line).strip():
+        return []
+    numbers = range(max(line - _CONTEXT, 1), line + _CONTEXT + 1)
+    texts = [source_line(file, number).rstrip().expandtabs(4) for number in numbers]
+    texts = textwrap.dedent("\n".join(texts)).rstrip().split("\n")
+    return [""] + [
+        f"  {'>' if number == line else ' '} {number:>4} | {shorten(text)}".rstrip()
+        for number, text in zip(numbers, texts, strict=False)
+    ]
+
+
+def called_by(frames: Sequence[Frame]) -> list[Fact]:
+    """The calls that led to the last frame, innermost first."""
+    callers = few([where(frame) for frame in reversed(frames[:-1])])
+    return list(zip(["called by", *[""] * len(callers)], callers, strict=False))
+
+
+def source_line(file: str, line: int) -> str:
+    """The text of a line, or `""` if Python has none."""
+    return linecache.getline(file, line)
+
+
+def where(frame: Frame) -> str:
+    return f"{frame.file.removeprefix(os.getcwd() + os.sep)}:{frame.line} in {frame.function}"
+
+
+def few(items: list[str]) -> list[str]:
+    if len(items) <= MAX_LISTED:
+        return items
+    return [*items[: MAX_LISTED - 1], f"and {len(items) - MAX_LISTED + 1} more"]
+
+
+def shorten(text: str) -> str:
+    return text if len(text) <= 100 else text[:97] + "..."
