@@ -34,7 +34,13 @@ from optax_gradguard._transforms.stabilize.resuming import resume_gently
 from optax_gradguard._transforms.stabilize.transform import stabilize
 from optax_gradguard._transforms.stats import track_grad_stats
 from optax_gradguard._transforms.track import track_grad_norms
-from optax_gradguard.debug import NanOrigin, find_nan_origin, observe_nonfinite, profile_call
+from optax_gradguard.debug import (
+    NanOrigin,
+    find_nan_origin,
+    find_step_origin,
+    observe_nonfinite,
+    profile_call,
+)
 
 if TYPE_CHECKING:
     from optax_gradguard import metrics, plots, writers
@@ -63,6 +69,7 @@ __all__ = [
     "diagnose",
     "find_nan_origin",
     "find_state",
+    "find_step_origin",
     "flag_anomalous_norms",
     "grad_norms",
     "guard_anomalous_norms",

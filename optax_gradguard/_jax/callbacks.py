@@ -12,6 +12,9 @@ from jax import lax
 
 from optax_gradguard._jax.devices import on_one_device, varying_axes
 
+HOST_SCOPE = "gradguard_host"
+"""The named scope of all that serves a call of the host, so that a replay can leave it out."""
+
 
 def call_host_when(
     is_due: jax.Array | None, function: Callable[[tuple[int, ...], Any], None], arrays: Any
@@ -25,6 +28,13 @@ def call_host_when(
     Returns:
         True, once the call is over. Pass it to `after`, or the call may be optimised away.
     """
+    with jax.named_scope(HOST_SCOPE):
+        return _call_host_when(is_due, function, arrays)
+
+
+def _call_host_when(
+    is_due: jax.Array | None, function: Callable[[tuple[int, ...], Any], None], arrays: Any
+) -> jax.Array:
     device, axes = [], jax.sharding.get_abstract_mesh().manual_axes
     for axis in axes:
         index = lax.axis_index(axis)

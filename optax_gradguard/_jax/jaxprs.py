@@ -43,7 +43,7 @@ def map_jaxprs(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map_jaxprs(function, item) for item in value)
     inner = opened(value)
-    if not hasattr(inner, "eqns"):
+    if not hasattr(inner, "eqns") or not hasattr(value, "replace"):
         return value
     return function(inner) if inner is value else value.replace(jaxpr=function(inner))
 
@@ -67,6 +67,11 @@ def at_source(eqn: Equation, *, nested: bool) -> contextlib.AbstractContextManag
     if nested:
         scopes = source_info_util.current_name_stack() + scopes
     return source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes)
+
+
+def scopes_of(path: Sequence[Equation]) -> str:
+    """The named scopes and transformations around the last of some nested equations."""
+    return "/".join(str(eqn.source_info.name_stack) for eqn in path)
 
 
 def with_scope(eqn: Equation, name: str, *, keep_line: bool) -> Equation:

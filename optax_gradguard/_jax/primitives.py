@@ -1,26 +1,44 @@
 """What is known about JAX's primitives: their names, and where they keep their parts."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from optax_gradguard._jax.jaxprs import Equation
+from optax_gradguard._jax.jaxprs import Equation, opened, run_equation
 
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
 _CALLS = CUSTOM_RULES | {
     *("jit", "pjit", "call", "core_call", "closed_call", "eval_jaxpr"),
     *("checkpoint", "remat", "remat2", "custom_vmap_call"),
 }
+_ANNOTATED_CALLS = frozenset({"composite", "compute_on", "xla_metadata_call"})
+_BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call")
+PRINTS = frozenset({"debug_callback", "debug_print"})
+NEW_REFS = frozenset({"new_ref", "mutable_array", "empty_ref"})
+REF_ACCESS = "gradguard_ref_access"
+"""The name of a call that reads or writes a copy of a reference, and counts as one operation."""
+
+
+def is_ref(value: Any) -> bool:
+    return isinstance(value, jax.Ref)
+
+
+def has_custom_rule(eqn: Equation) -> bool:
+    """Whether an equation is differentiated by a rule of its own, and not through its body."""
+    inner = type(eqn.params.get("_prim")).__name__
+    return eqn.primitive.name in CUSTOM_RULES or inner.startswith("Custom")
 
 
 def as_call(eqn: Equation, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
     """The jaxpr and its operands, if all that an equation does is to run one."""
     name, params = eqn.primitive.name, eqn.params
-    if name in _CALLS:
-        key = next(k for k in ("jaxpr", "call_jaxpr", "fun_jaxpr", "call") if k in params)
+    if params.get("name") == REF_ACCESS:
+        return None
+    if name in _CALLS | _ANNOTATED_CALLS and (key := next((k for k in _BODIES if k in params), "")):
         return params[key], operands
     if name == "custom_linear_solve":
         sizes = params["const_lengths"]
@@ -36,7 +54,93 @@ def as_call(eqn: Equation, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]
         }
         with jax.ensure_compile_time_eval():
             return params["branches"][int(lax.platform_dependent(**choices))], operands[1:]
-    return None
+    if is_runtime_check(eqn):
+        return params["branches"][0], operands[1:]
+    body = _expansion(eqn)
+    return None if body is None else (body, operands)
+
+
+def is_runtime_check(eqn: Equation) -> bool:
+    """Whether an equation is the branch on which Equinox's `error_if` raises."""
+    if eqn.primitive.name != "cond":
+        return False
+    callbacks = (inner.params.get("callback") for inner in opened(eqn.params["branches"][-1]).eqns)
+    functions = (getattr(callback, "callback_func", None) for callback in callbacks)
+    return any(getattr(f, "__module__", None) == "equinox._errors" for f in functions)
+
+
+def _expansion(eqn: Equation) -> Any:
+    """The jaxpr of a primitive that is written in terms of others, as those of Lineax are."""
+    primitive: Any = eqn.primitive
+    if primitive.name == "call_hi_primitive":
+        function = primitive.to_lojax
+    elif getattr(primitive.impl, "__module__", "jax").startswith(("jax", "functools")):
+        return None
+    else:
+        function = primitive.impl
+
+    def expand(*operands: Any) -> Any:
+        return jax.tree.leaves(function(*operands, **eqn.params))
+
+    try:
+        jaxpr = jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars))
+    except Exception:  # It is then one operation, whose insides are not searched.
+        return None
+    is_itself = any(
+        inner.primitive is primitive and inner.params == eqn.params for inner in jaxpr.eqns
+    )
+    return None if is_itself or len(jaxpr.out_avals) != len(eqn.outvars) else jaxpr
+
+
+def backward_rule(eqn: Equation) -> Any:
+    """The jaxpr of the backward rule of a `custom_vjp`, with its own lines; None if it has none.
+
+    Within a gradient, JAX credits all of that rule to the line that called the function.
+    """
+    from jax.extend import linear_util
+
+    rule: Any = eqn.params.get("bwd")
+    given: list[Any] = []
+    if not hasattr(rule, "call_wrapped"):
+        return None
+
+    def note(*args: Any) -> Any:
+        given[:] = args
+        return rule.call_wrapped(*args)
+
+    def gradient(*operands: Any) -> Any:
+        noting = linear_util.wrap_init(note, debug_info=rule.debug_info)
+        copy = eqn.replace(params=eqn.params | {"bwd": noting})
+        return pull_back(functools.partial(run_equation, copy), operands)
+
+    def traced(*arrays: Any) -> list[Any]:
+        rest = iter(arrays)
+        results = rule.call_wrapped(*(next(rest) if isinstance(x, jax.Array) else x for x in given))
+        return [x for x in jax.tree.leaves(results) if isinstance(x, jax.Array)]
+
+    try:
+        jax.make_jaxpr(gradient)(*(atom.aval for atom in eqn.invars))
+        return jax.make_jaxpr(traced)(*(jax.typeof(x) for x in given if isinstance(x, jax.Array)))
+    except Exception:  # A rule that closes over traced values cannot be run again.
+        return None
+
+
+def pull_back(
+    function: Callable[[list[Any]], Sequence[Any]],
+    operands: Sequence[Any],
+    fixed: Container[int] = (),
+) -> list[Any]:
+    """The derivative of the sum of all results, by each float operand that is not `fixed`."""
+
+    def is_float(x: Any) -> bool:
+        return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+    def of_floats(floats: dict[int, Any]) -> list[Any]:
+        return [*filter(is_float, function([floats.get(i, x) for i, x in enumerate(operands)]))]
+
+    floats = {i: x for i, x in enumerate(operands) if is_float(x) and i not in fixed}
+    results, pull = jax.vjp(of_floats, floats)
+    return list(pull([jnp.ones_like(x) for x in results])[0].values())
 
 
 def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:

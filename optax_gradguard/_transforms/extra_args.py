@@ -16,6 +16,7 @@ def _may_be_nonfinite(leaf: Any) -> bool:
     return not math.isfinite(leaf) if type(leaf) is float else has_norm(leaf)
 
 
+@jax.named_scope("gradguard_measure")
 def check_loss(extra_args: Mapping[str, Any], norms: jax.Array) -> jax.Array | None:
     """Whether `value` holds a NaN or Inf, alike on all devices that share the `norms`.
 

@@ -186,8 +186,11 @@ def _any_spoiled(values: Sequence[Any], flat: _FlatUpdate, rows: Rows) -> Any:
             continue
         # Line searches write Inf into scalars of their own on purpose, to mean "none".
         may_be_inf = old is not None and not new.ndim and keys not in owners
-        bad = jnp.isnan(new) if may_be_inf else ~jnp.isfinite(new)
-        spoiled |= (bad if old is None else bad & jnp.isfinite(cast_like(old, new))).any()
+        if old is not None:
+            is_news = jnp.isfinite(cast_like(old, new)) & (jnp.isnan(new) | (not may_be_inf))
+            new = jnp.where(is_news, new, jnp.zeros_like(new))
+        with jax.named_scope("gradguard_measure"):
+            spoiled |= ~jnp.isfinite(new).all()
     return spoiled
 
 

@@ -162,7 +162,7 @@ def test_each_cure_works(name, x, fault, cures):
 
 def test_cleaning_bad_data_works():
     data = np.array([1.0, NAN, INF], np.float32)
-    assert gg.find_nan_origin(lambda w, x: jnp.sum(w * x), 2.0, data).hint == hints.BAD_DATA
+    assert gg.find_nan_origin(lambda w, x: jnp.sum(w * x), 2.0, data).hint == hints.BAD_INPUT
     clean = jnp.nan_to_num(data, posinf=0.0, neginf=0.0)
     assert is_cured(lambda w, x: jnp.sum(w * x), 2.0, clean)
 
@@ -173,7 +173,7 @@ def test_the_guard_keeps_parameters_from_turning_bad():
         updates, _ = jax.jit(tx.update)(jax.grad(jnp.linalg.norm)(params), tx.init(params))
         return gg.find_nan_origin(jnp.linalg.norm, params + updates)
 
-    assert after_a_step(optax.sgd(0.1)).hint == hints.BAD_PARAMETER
+    assert after_a_step(optax.sgd(0.1)).hint == hints.BAD_STATE
     assert after_a_step(gg.guard_anomalous_norms(optax.sgd(0.1))).hint == hints.NORM_AT_ZERO
 
 

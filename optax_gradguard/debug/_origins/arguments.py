@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.core
@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_gradguard._core.paths import contents, flatten_with_keys, has_norm
-from optax_gradguard.debug._origins.nnx_models import as_models, as_states
+from optax_gradguard._jax.primitives import is_ref
+from optax_gradguard.debug._origins.nnx_models import as_models, as_states, models_in
 
 
 class Arguments:
@@ -36,6 +37,7 @@ class Arguments:
         first: Collection[str] = (),
     ) -> None:
         self._args, self._mesh = tuple(args), jax.sharding.get_abstract_mesh()
+        self._name = name
         states = as_states(self._args)
         self._leaves, self._tree = jax.tree.flatten(states)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in self._leaves):
@@ -43,9 +45,10 @@ class Arguments:
                 f"{name} needs the values of its arguments, but got tracers. "
                 "Call it outside jit, grad and vmap."
             )
+        self.argument_names = _argument_names(function, len(args))
         labels = [
             (position, argument, "".join(keys))
-            for position, argument in enumerate(_argument_names(function, len(args)))
+            for position, argument in enumerate(self.argument_names)
             for keys, _ in flatten_with_keys(states[position])
         ]
         ahead = [
@@ -54,6 +57,7 @@ class Arguments:
         rest = {i for i, leaf in enumerate(self._leaves) if _is_traced(leaf)}.difference(ahead)
         self._positions = ahead + sorted(rest)
         self.names = [labels[i][1] + labels[i][2] for i in self._positions]
+        self._owners = [labels[i][0] for i in self._positions]
         values = [contents(self._leaves[i]) for i in self._positions]
         if gone := [n for n, x in zip(self.names, values, strict=True) if _is_deleted(x)]:
             raise ValueError(
@@ -72,16 +76,24 @@ class Arguments:
     def trace(self, function: Callable[..., Any], *args: Any) -> Any:
         """The jaxpr of a function, under the mesh that was set when the user called."""
         with jax.sharding.use_abstract_mesh(self._mesh):
-            return jax.make_jaxpr(function)(*args)
+            try:
+                return jax.make_jaxpr(function)(*args)
+            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+                error.add_note(
+                    f"{self._name} traces your function as jax.jit does. Bind any array that must "
+                    "stay concrete beforehand, with functools.partial."
+                )
+                raise
+
+    def kind_of(self, position: int) -> Literal["state", "unknown"]:
+        """What an array is, as far as the call shows."""
+        in_model = bool(models_in(self._args[self._owners[position]]))
+        return "state" if in_model else "unknown"
 
     def is_mask(self, position: int) -> bool:
         """Whether an array is an additive mask, of only zeros and -inf. A model may hold one."""
         array = np.asarray(self.arrays[position])
         return bool((array == 0).any() and ((array == 0) | (array == -np.inf)).all())
-
-
-def is_ref(leaf: Any) -> bool:
-    return isinstance(leaf, getattr(jax, "Ref", ()))
 
 
 def _is_deleted(value: Any) -> bool:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from optax_gradguard._core.paths import has_norm
+from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard.debug._origins.program import Op
 
 Index = tuple[int, ...]
@@ -25,18 +26,20 @@ ELEMENTWISE = frozenset(
     floor fma igamma igamma_grad_a igammac imag integer_pow lgamma log log1p log2 logistic max min
     mul name ne neg nextafter one_minus_square or polygamma pow real reduce_precision
     regularized_incomplete_beta rem round rsqrt select_n sharding_constraint sign sin sinh sqrt
-    square stop_gradient sub tan tanh zeta""".split()  # noqa: SIM905
+    square stop_gradient sub tan tanh zeta and eq ge gt is_finite le lt not""".split()  # noqa: SIM905
 )
 ON_MATRICES = frozenset(
     "cholesky eig eigh geqp3 geqrf hessenberg lu qr schur svd tridiagonal".split()  # noqa: SIM905
 )
-_REDUCTIONS = frozenset({"reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_or"})
+_REDUCTIONS = frozenset(
+    {"reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_or", "reduce_and"}
+)
 _ALL = slice(None)
 
 
 def mark(value: Any) -> np.ndarray | None:
     """The mark of each element, or `None` if no element is bad."""
-    if not has_norm(value) or isinstance(value, getattr(jax, "Ref", ())):
+    if not has_norm(value) or is_ref(value):
         return None
     array = np.asarray(value)
     finite = np.isfinite(array)
@@ -96,7 +99,7 @@ def regions(op: Op, index: Index) -> list[Region] | None:
         left, right = ([*batch[i], *other_axes(i, [*batch[i], *summed[i]])] for i in (0, 1))
         right_index = index[: len(batch[0])] + index[len(left) :]
         return [region(0, left, index), region(1, right, right_index)]
-    if op.eqn.effects:
+    if op.has_effects:
         # An experiment would repeat the effect, so everything counts as read.
         return [(_ALL,) * len(shape) for shape in shapes]
     return None

@@ -1,7 +1,6 @@
 """`find_nan_origin`: from a loss or a gradient that is not finite to the line at fault."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +10,20 @@ import numpy as np
 from optax_gradguard._jax.jaxprs import evaluate
 from optax_gradguard.debug._origins import hints
 from optax_gradguard.debug._origins.call import Call
+from optax_gradguard.debug._origins.derivatives import describe_in_gradient
 from optax_gradguard.debug._origins.elements import NAN, Index, first, mark
-from optax_gradguard.debug._origins.operation import Operation, describe, describe_in_gradient
+from optax_gradguard.debug._origins.operation import describe
 from optax_gradguard.debug._origins.origin import NanOrigin
-from optax_gradguard.debug._origins.printing import source_line
 from optax_gradguard.debug._origins.program import Program
+from optax_gradguard.debug._origins.purifying import has_runtime_checks, purify
 from optax_gradguard.debug._origins.replay import Replay
-from optax_gradguard.debug._origins.search import Birth, Element, NotReproduced, find_birth
+from optax_gradguard.debug._origins.reporting import (
+    calling_frame,
+    locate_or_say_why,
+    plain_settings,
+    report,
+)
+from optax_gradguard.debug._origins.search import Element, NotReproduced, find_birth
 from optax_gradguard.debug._origins.shards import outside_mesh, unshard
 from optax_gradguard.debug._origins.sites import label_sites
 from optax_gradguard.debug._origins.source import Frame
@@ -59,40 +65,55 @@ def find_nan_origin(
         >>> gg.find_nan_origin(loss_fn, {"velocity": jnp.ones(3)}) is None
         True
     """
-    frame = sys._getframe(1)
-    caller = Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+    caller = calling_frame()
+    with plain_settings():
         call = Call(loss_fn, (params, *args), has_aux, wrt=wrt)
-        bad_loss, affected = _run_compiled(call)
-        try:
-            with outside_mesh():
-                return _locate(call, bad_loss, affected, caller)
-        except NotReproduced:
-            if not (bad_loss or affected):
-                return None
-            phase = "forward" if bad_loss else "backward"
-            return NanOrigin(phase=phase, affected=affected, hint=hints.NOT_REPRODUCED)
+        compiled = jax.jit(jax.value_and_grad(call.loss, tuple(range(len(call.paths)))))
+        jaxpr = call.trace(compiled, *call.arrays)
+        if not has_runtime_checks(jaxpr):
+            return _find(call, jax.tree.leaves(compiled(*call.arrays)), caller)
+        with outside_mesh():
+            jaxpr, inputs = unshard(jaxpr, call.arrays)
+            unchecked = purify(jaxpr, inputs)
+            results = jax.jit(lambda *inputs: evaluate(unchecked, inputs))(*inputs)
+        origin = _find(call, results, caller)
+        if origin is None or origin.hint in (hints.WRITTEN_INF, hints.WRITTEN_NAN):
+            # No arithmetic is at fault. If the library has an error, that is the better answer.
+            jax.block_until_ready(compiled(*call.arrays))
+        return origin
 
 
-def _run_compiled(call: Call) -> tuple[bool, tuple[str, ...]]:
-    """Whether the loss is bad, and which gradients are, when run as in a training step."""
-    trained = tuple(range(len(call.paths)))
+def _find(call: Call, results: Sequence[Any], caller: Frame) -> NanOrigin | None:
+    """The origin, given the loss and the gradients as a compiled training step has them."""
+    bad_loss, *bad = (mark(x) is not None for x in results)
+    affected = tuple(path for path, is_bad in zip(call.paths, bad, strict=True) if is_bad)
+
+    def locate(fused: bool) -> NanOrigin:
+        with outside_mesh():
+            origin = _locate(call, bad_loss, bool(affected), caller, fused)
+        return dataclasses.replace(origin, affected=affected)
+
+    if bad_loss or affected:
+        phase = "forward" if bad_loss else "backward"
+        return locate_or_say_why(locate, NanOrigin(phase=phase, affected=affected, hint=""))
     try:
-        loss, grads = jax.jit(jax.value_and_grad(call.loss, trained))(*call.arrays)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        error.add_note(
-            "find_nan_origin traces `loss_fn` as jax.jit does. Bind any array that must stay "
-            "concrete beforehand, with functools.partial."
-        )
-        raise
-    affected = (path for path, g in zip(call.paths, grads, strict=True) if mark(g) is not None)
-    return mark(loss) is not None, tuple(affected)
+        origin = locate(False)
+    except Exception:  # The compiled run was finite, whatever keeps the replay from a fault.
+        return None
+    return dataclasses.replace(origin, hint=f"{origin.hint} {hints.ONLY_WITHOUT_JIT}")
 
 
-def _locate(call: Call, bad_loss: bool, affected: tuple[str, ...], caller: Frame) -> NanOrigin:
+def _locate(
+    call: Call, bad_loss: bool, bad_gradient: bool, caller: Frame, fused: bool
+) -> NanOrigin:
+    def replay(jaxpr: Any, *cotangent: Any) -> Replay:
+        jaxpr, inputs = unshard(jaxpr, [*call.arrays, *cotangent])
+        flags = [False] * len(call.arrays) + [True] * len(cotangent)
+        return Replay(Program(purify(jaxpr, inputs), cotangents=flags), inputs, fused=fused)
+
     unlabelled = call.trace(call.loss, *call.arrays)
-    loss = _replay(label_sites(unlabelled, keep_lines=True)[0], call.arrays)
-    in_loss = _worst_output(loss) if bad_loss or not affected else None
+    loss = replay(label_sites(unlabelled, keep_lines=True)[0])
+    in_loss = _worst_output(loss) if bad_loss or not bad_gradient else None
     if in_loss:
         birth = find_birth(in_loss, call.is_mask)
         operation = birth.result and describe(birth.result)
@@ -100,39 +121,32 @@ def _locate(call: Call, bad_loss: bool, affected: tuple[str, ...], caller: Frame
         raise NotReproduced
     else:
         jaxpr, sites = label_sites(unlabelled, keep_lines=False)
-        dtype = jaxpr.out_avals[0].dtype
+        one = np.ones((), jaxpr.out_avals[0].dtype)
         try:
-            start = _worst_output(_replay_gradient(lambda *xs: evaluate(jaxpr, xs), call, dtype))
+            start = _worst_output(
+                replay(_gradient(lambda *xs: evaluate(jaxpr, xs), call, one), one)
+            )
         except Exception:
             # A custom rule that closes over traced values cannot be run once their trace is over.
             # The compiled run has shown that the loss itself can be differentiated.
-            start = _worst_output(_replay_gradient(lambda *x: [call.loss(*x)], call, dtype))
-            loss, sites = _replay(unlabelled, call.arrays), []
+            start = _worst_output(replay(_gradient(lambda *xs: [call.loss(*xs)], call, one), one))
+            loss, sites = replay(unlabelled), []
         if not start:
             raise NotReproduced
         birth = find_birth(start, call.is_mask)
         operation = birth.result and describe_in_gradient(birth.result, loss, sites)
-    origin = _report(birth, operation, call, caller, affected, loss_is_finite=not in_loss)
-    if bad_loss or affected:
-        return origin
-    return dataclasses.replace(origin, hint=f"{origin.hint} {hints.ONLY_WITHOUT_JIT}")
+    return report(birth, operation, call, caller, loss_is_finite=not in_loss)
 
 
-def _replay_gradient(loss: Callable[..., Any], call: Call, dtype: Any) -> Replay:
+def _gradient(loss: Callable[..., Any], call: Call, cotangent: Any) -> Any:
+    """The jaxpr of a gradient, which takes the arrays of the call and then the cotangent."""
     count = len(call.paths)
 
     def gradient(arrays: Sequence[Any], cotangent: Any) -> Any:
         _, pullback = jax.vjp(lambda *trained: loss(*trained, *arrays[count:]), *arrays[:count])
         return pullback([cotangent])
 
-    one = np.ones((), dtype)
-    jaxpr = call.trace(gradient, call.arrays, one)
-    return _replay(jaxpr, [*call.arrays, one], cotangents=[False] * len(call.arrays) + [True])
-
-
-def _replay(jaxpr: Any, inputs: Sequence[Any], cotangents: Sequence[bool] = ()) -> Replay:
-    jaxpr, inputs = unshard(jaxpr, inputs)
-    return Replay(Program(jaxpr, cotangents=cotangents), inputs)
+    return call.trace(gradient, call.arrays, cotangent)
 
 
 def _worst_output(replay: Replay) -> Element | None:
@@ -143,53 +157,3 @@ def _worst_output(replay: Replay) -> Element | None:
             index: Index | None = first(marks == NAN if (marks == NAN).any() else marks)
             elements += [] if index is None else [Element(replay, slot, index)]
     return min(elements, key=lambda e: (e.mark != NAN, replay.trail.age[e.slot]), default=None)
-
-
-def _report(
-    birth: Birth,
-    operation: Operation | None,
-    call: Call,
-    caller: Frame,
-    affected: tuple[str, ...],
-    loss_is_finite: bool,
-) -> NanOrigin:
-    # Where `loss_fn` is itself a library function, the user's only line is the call to us.
-    frames = (operation and operation.frames) or (caller,)
-    origin = NanOrigin(
-        phase="backward" if operation and operation.backward else "forward",
-        file=frames[-1].file,
-        line=frames[-1].line,
-        source=source_line(frames[-1].file, frames[-1].line).strip(),
-        frames=frames,
-        affected=affected,
-        hint="",
-    )
-    if operation:
-        fields = ("primitive", "index", "operands", "value", "dtype", "iterations")
-        values = {name: getattr(operation, name) for name in fields}
-        origin = dataclasses.replace(origin, **values, _of_derivative=operation.of_derivative)
-    if birth.given is None:
-        assert operation is not None
-        hint = hints.for_operation(operation, birth.from_constant_inf, loss_is_finite)
-        return dataclasses.replace(origin, hint=hint)
-
-    replay, slot, index = birth.given
-    array = np.asarray(replay.program.constants.get(slot))
-    if slot not in replay.program.constants and not call.is_mask(slot):
-        array, argument = np.asarray(call.arrays[slot]), call.names[slot]
-        hint = hints.BAD_PARAMETER if slot < len(call.paths) else hints.BAD_DATA
-    elif birth.given.mark == NAN and array.size > 1:
-        argument, hint = None, hints.BAD_CAPTURED_ARRAY
-    else:
-        return dataclasses.replace(origin, hint=hints.for_constant(operation, birth.given.mark))
-    value = array[index].item()
-    return dataclasses.replace(
-        origin,
-        phase="input",
-        argument=argument,
-        index=index,
-        operands=(value,),
-        value=value,
-        dtype=array.dtype.name,
-        hint=hint,
-    )

@@ -2,8 +2,11 @@
 
 import cmath
 
+from optax_gradguard._jax.primitives import STRAIGHT
 from optax_gradguard.debug._origins.elements import NAN
 from optax_gradguard.debug._origins.operation import Operation
+from optax_gradguard.debug._origins.roles import is_optimizer
+from optax_gradguard.debug._origins.source import author, beneath_user, library_frames
 
 _DOUBLE_WHERE = "jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0)"
 
@@ -116,10 +119,39 @@ BAD_DATA = (
     "jnp.nan_to_num(x, posinf=0.0, neginf=0.0): masking the result later leaves the gradient NaN."
 )
 BAD_CAPTURED_ARRAY = f"{BAD_DATA} Pass the array as an argument to see its name here."
-BAD_PARAMETER = (
-    "The parameters were bad before the call, so the fault lies in an earlier step or in their "
-    "initialisation. Restart from finite ones, with the optimizer wrapped in "
-    "guard_anomalous_norms: it skips the first bad step, which you can then replay."
+_EARLIER_STEP = (
+    "its initialisation or an earlier step made it so. A guard on gradients does not stop what the "
+    "optimizer makes (stabilize does), nor batch statistics and other model state "
+    "(guard_model_state does). Restart from finite values with the step wrapped in capture, whose "
+    "explain() names the line."
+)
+BAD_STATE = f"This was bad before the call, so {_EARLIER_STEP}"
+BAD_INPUT = (
+    "This was bad before the call. If it is data, drop the sample, or clean it before any "
+    "arithmetic with jnp.nan_to_num(x, posinf=0.0, neginf=0.0). If it is a weight or other state, "
+    f"{_EARLIER_STEP}"
+)
+BY_KIND_OF_INPUT = {"state": BAD_STATE, "unknown": BAD_INPUT}
+OPTIMIZER_DIVISION = (
+    "The optimizer divides by zero. Check that its `eps` is above zero in the dtype of its state "
+    "(in float16, 1e-8 is zero), and that no phase of its schedule is zero steps long."
+)
+OPTIMIZER_OVERFLOW = (
+    "A finite gradient, or the learning rate, is too large for the dtype of the optimizer's "
+    "arithmetic. Keep the params in float32, and wrap the optimizer in stabilize."
+)
+THROUGH_OPTIMIZER = (
+    "The gradient goes through an optimizer, whose root has an infinite slope where an inner "
+    "gradient is zero. Give it an epsilon inside the root, as in optax.adam(rate, eps_root=1e-8)."
+)
+IN_LIBRARY = "This happens inside a library, on what your line passes to it, so mend that."
+DROPPED_BY_LIBRARY = (
+    "A library computes this value and drops it, as a solver does with a step that it rejects, but "
+    "it still spoils the gradient. Keep the line finite for any input that it may be tried on."
+)
+UNKNOWN_OPERATION = (
+    "The search cannot look inside this operation, and does not know why it failed. Run it by "
+    "itself on these operands."
 )
 WRITTEN_NAN = (
     "A NaN is written here as a fill value, by this line or by a function that it calls on input "
@@ -130,10 +162,17 @@ WRITTEN_INF = (
     "masked entry, or use a large finite number in its place."
 )
 NOT_REPRODUCED = (
-    "The compiled run gave a NaN or an Inf, but a replay of one operation at a time did not "
-    "reproduce it. The compiler fuses and reorders arithmetic, so suspect a value on the edge of a "
-    "domain, such as the root of a difference that should be zero, or a callback or mutable "
-    "reference whose value changes between runs."
+    "The compiled run gave a NaN or an Inf, but a replay did not reproduce it, compiled or one "
+    "operation at a time. Suspect a callback whose result changes between runs, or a value on the "
+    "edge of a domain, such as the root of a difference that should be zero."
+)
+NOT_SEARCHED = (
+    "The compiled run gave a NaN or an Inf, but the program has a part that the search cannot "
+    "replay. Try a smaller part of it, or jax_debug_nans. The obstacle was"
+)
+ONLY_WITH_JIT = (
+    "This goes wrong only under jit, which fuses arithmetic and so rounds differently: the values "
+    "that lead here are very large, or on the edge of a domain."
 )
 ONLY_WITHOUT_JIT = "Under jit the compiler happens to rewrite this fault away."
 
@@ -166,14 +205,30 @@ def for_operation(operation: Operation, from_constant_inf: bool, loss_is_finite:
         # A softmax written by hand shows as the subtraction of a row's maximum.
         by_hand = operation.primitive == "sub" and operation.operands == (-cmath.inf,) * 2
         return MASKED_SOFTMAX if by_hand or operation.functions & _SOFTMAXES else CONSTANT_INF
-    cause = _cause(operation)
+    cause = _in_optimizer(operation) or _cause(operation)
     if operation.dtype in ("float16", "bfloat16") and cause in _CURED_BY_EPSILON:
         cause = f"{cause} {HALF_EPSILON}"
     if operation.in_custom_rule:
         return f"{CUSTOM_RULE} {cause}"
-    if operation.before_where and loss_is_finite:
-        return f"{UNSAFE_BRANCH} {cause}"
-    return cause
+    if operation.dropped_at is not None and loss_is_finite:
+        is_own = not library_frames(operation.dropped_at)
+        return f"{UNSAFE_BRANCH if is_own else DROPPED_BY_LIBRARY} {cause}"
+    in_library = any(author(frame.file) == "library" for frame in beneath_user(operation.stack))
+    return f"{IN_LIBRARY} {cause}" if in_library and not operation.in_update else cause
+
+
+def _in_optimizer(operation: Operation) -> str | None:
+    """The cause, if the operation is in a library's optimizer and not in the user's own code."""
+    if not any(map(is_optimizer, beneath_user(operation.stack))):
+        return None
+    causes = {
+        DIVISION: OPTIMIZER_DIVISION,
+        OVERFLOW: OPTIMIZER_OVERFLOW,
+        HALF_OVERFLOW: OPTIMIZER_OVERFLOW,
+    }
+    if operation.backward:
+        return THROUGH_OPTIMIZER if _cause(operation) == ROOT_AT_ZERO else None
+    return (causes | {ROOT_AT_ZERO: OPTIMIZER_DIVISION}).get(_cause(operation))
 
 
 def for_constant(operation: Operation | None, mark: int) -> str:
@@ -189,6 +244,8 @@ def _cause(operation: Operation) -> str:
         return SINGULAR
     if name in _BY_PRIMITIVE:
         return _BY_PRIMITIVE[name]
+    if not operation.elementwise and name not in STRAIGHT:
+        return UNKNOWN_OPERATION
     if operation.elementwise and 0 in operands and (name in _ROOTS or name == "div"):
         if functions & {"norm", "vector_norm"}:
             return NORM_AT_ZERO
@@ -206,10 +263,10 @@ def _cause(operation: Operation) -> str:
         return OUTSIDE_DOMAIN
     if operation.dtype == "float16":
         return HALF_GRADIENT_OVERFLOW if operation.backward else HALF_OVERFLOW
-    if name in ("div", "integer_pow") and abs(operands[-1]) < 1:
+    # A quotient overflows by the fault of whichever of the two is further from 1.
+    numerator = abs(operands[0]) if name == "div" else 1
+    if name in ("div", "integer_pow") and numerator * abs(operands[-1]) < 1:
         return DIVISION
     if name in _EXPONENTIALS:
         return EXP_OVERFLOW
-    if cmath.isinf(operation.value) or name == "dot_general":
-        return EXPLODING_GRADIENT if operation.backward else OVERFLOW
-    return OUTSIDE_DOMAIN
+    return EXPLODING_GRADIENT if operation.backward else OVERFLOW

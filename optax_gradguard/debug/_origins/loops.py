@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,46 +13,64 @@ from jax import lax
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard.debug._origins.elements import NAN, Index, find_culprit, first, mark
 from optax_gradguard.debug._origins.program import Loop
-from optax_gradguard.debug._origins.taint import Tainted, is_bad, spread
+from optax_gradguard.debug._origins.taint import Rule, Tainted, is_bad, spread
 
 _NO_LIMIT = np.iinfo(np.int32).max
 _MAX_CHANGES = 32
+_HOP = 64
+"""The carry is kept every so many steps, so that a nearby step is not reached from the start."""
 
-# Each function runs only a few times. This level compiles a third faster, and runs about as fast.
-_compile = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
+Watch = Callable[[Any, jax.Array, list[Any], list[Any]], Any]
+"""Brings some notes up to date, given them, the step, the carry before it, and its results."""
+Targets = Mapping[int, tuple[np.ndarray, int]]
+"""By position among a step's results, the elements to watch and the step from which to do so."""
 
 
 def _slices_at(loop: Loop, slices: Sequence[Any], step: Any) -> list[Any]:
     return [lax.dynamic_index_in_dim(x, loop.index_at(step), keepdims=False) for x in slices]
 
 
-def _advance(loop: Loop, operands: Sequence[Any], stop: Any, nan: Any) -> Any:
-    """Runs up to a step, or to the end of a `while_loop`.
+def _advance(
+    loop: Loop, watch: Watch | None, operands: Sequence[Any], start: Any, stop: Any, notes: Any
+) -> Any:
+    """Runs from one step to another, or to the end of a `while_loop`.
 
-    Returns the step reached, its carry and slices, and the first few steps that began with another
-    number of NaNs (or Infs, if `nan` is false) in the carry than the step before. With `nan=None`
-    nothing is counted.
+    Returns the step reached, its carry and slices, and the notes.
     """
     consts, carry, slices = loop.split(operands)
 
-    def count(carry: list[Any]) -> jax.Array:
-        watched = [] if nan is None else filter(has_norm, carry)
-        return sum((is_bad(x, nan).sum(dtype=jnp.int32) for x in watched), jnp.int32(0))
-
     def body(state: Any) -> Any:
-        step, carry, before, changes, used = state
-        carry = loop.step.evaluate([*consts, *carry, *_slices_at(loop, slices, step)])[: len(carry)]
-        if nan is None:
-            return step + 1, carry, before, changes, used
-        after = count(carry)
-        changes = jnp.where(jnp.arange(_MAX_CHANGES, dtype=jnp.int32) == used, step + 1, changes)
-        return step + 1, carry, after, changes, used + (after != before).astype(jnp.int32)
+        step, carry, notes = state
+        results = loop.step.evaluate([*consts, *carry, *_slices_at(loop, slices, step)])
+        notes = watch(notes, step, carry, results) if watch else notes
+        return step + 1, results[: len(carry)], notes
 
-    state = jnp.int32(0), carry, count(carry), jnp.zeros(_MAX_CHANGES, jnp.int32), jnp.int32(0)
-    step, carry, _, changes, _ = lax.while_loop(
-        lambda state: (state[0] < stop) & loop.proceeds(consts + state[1]), body, state
+    step, carry, notes = lax.while_loop(
+        lambda state: (state[0] < stop) & loop.proceeds(consts + state[1]),
+        body,
+        (start, carry, notes),
     )
-    return step, carry, _slices_at(loop, slices, step), changes
+    return step, carry, _slices_at(loop, slices, step), notes
+
+
+def _note_changes(notes: Any, step: jax.Array, carry: list[Any], results: list[Any]) -> Any:
+    """Notes the first few steps that begin with a new number of NaNs, or Infs, in the carry."""
+    nan, before, changes, used = notes
+    floats = filter(has_norm, results[: len(carry)])
+    after = sum((is_bad(x, nan).sum(dtype=jnp.int32) for x in floats), jnp.int32(0))
+    changes = jnp.where(jnp.arange(_MAX_CHANGES, dtype=jnp.int32) == used, step + 1, changes)
+    return nan, after, changes, used + (after != before).astype(jnp.int32)
+
+
+def _note_first_turn(notes: Any, step: jax.Array, carry: list[Any], results: list[Any]) -> Any:
+    """Notes the first step at which one of some `Targets` turns bad."""
+    found, targets = notes
+    for position, (mask, start) in targets.items():
+        turned = mask & ~jnp.isfinite(results[position])
+        if position < len(carry):
+            turned &= jnp.isfinite(carry[position])
+        found = jnp.where(turned.any() & (step >= start), jnp.minimum(found, step), found)
+    return found, targets
 
 
 def _spread(loop: Loop, operands: Sequence[Any], start: Any, stop: Any, nan: Any) -> list[Any]:
@@ -60,7 +78,7 @@ def _spread(loop: Loop, operands: Sequence[Any], start: Any, stop: Any, nan: Any
     consts, carry, slices = loop.split(operands)
 
     def body(step: Any, carry: list[Any]) -> list[Any]:
-        return spread(loop.step, nan, *consts, *carry, *_slices_at(loop, slices, step))[
+        return spread(loop.step, Rule(nan), *consts, *carry, *_slices_at(loop, slices, step))[
             : len(carry)
         ]
 
@@ -72,20 +90,38 @@ class Stepper:
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
-        self._advance = _compile(functools.partial(_advance, loop))
-        self._spread = _compile(functools.partial(_spread, loop))
-        self._watch = False
-        """Whether to count bad elements. It slows compilation, so it is off until it is needed."""
+        self._advance = jax.jit(functools.partial(_advance, loop), static_argnums=0)
+        self._spread = jax.jit(functools.partial(_spread, loop))
+        self._watch: tuple[Watch | None, Any] = None, None
+        """The latest watch and its notes. Running on with it saves compiling the loop without."""
+        self._operands: Sequence[Any] = ()
+        self._carries: dict[int, list[Any]] = {}
 
     def length(self, operands: Sequence[Any]) -> int:
         if self.loop.length is not None:
             return self.loop.length
-        return int(self._run(operands, _NO_LIMIT)[0])
+        return int(self._run_from(operands, 0, _NO_LIMIT)[0])
 
     def inputs_at(self, operands: Sequence[Any], step: int) -> list[Any]:
         """What the loop's body takes at a step."""
         _, carry, slices, _ = self._run(operands, step)
         return [*operands[: self.loop.num_consts], *carry, *slices]
+
+    def first_turn(self, operands: Sequence[Any], targets: Targets) -> int | None:
+        """The first step at which one of some results turns bad, if any does."""
+        watched = {i: (jnp.asarray(mask), np.int32(start)) for i, (mask, start) in targets.items()}
+        self._watch = _note_first_turn, (np.int32(_NO_LIMIT), watched)
+        self._carries.clear()
+        end = _NO_LIMIT if self.loop.length is None else self.loop.length
+        for start in range(0, end, _HOP):
+            stop = min(start + _HOP, end)
+            reached, carry, _, (found, _) = self._run_from(operands, start, stop)
+            if found < _NO_LIMIT:
+                return int(found)
+            if reached < stop:
+                break
+            self._keep(stop, carry)
+        return None
 
     def rewind(
         self, operands: Sequence[Any], step: int, position: int, index: Index, nan: bool
@@ -97,7 +133,8 @@ class Stepper:
         if step == 0:
             return step, position, index
         consts, _, slices = self.loop.split(operands)
-        self._watch = True
+        empty = np.zeros(_MAX_CHANGES, np.int32)
+        self._watch = _note_changes, (np.bool_(nan), np.int32(0), empty, np.int32(0))
 
         @functools.lru_cache(maxsize=3)
         def bad_at(start: int) -> tuple[list[Any], list[Any]]:
@@ -114,7 +151,8 @@ class Stepper:
             return bool(np.asarray(end[position].mask)[index])
 
         # An ancestor mostly turns up where the number of bad elements changes: try there first.
-        likely = sorted({0, step, *np.asarray(self._run(operands, step, nan)[3]).tolist()})
+        changes = self._run_from(operands, 0, step)[3][2]
+        likely = sorted({0, step, *np.asarray(changes).tolist()})
         found = bisect.bisect_left(likely, True, hi=len(likely) - 1, key=reaches)
         start = likely[found]
         if found and likely[found - 1] < start - 1 and reaches(start - 1):
@@ -136,8 +174,29 @@ class Stepper:
         culprit = find_culprit(suspects, functools.partial(reaches, start))
         return (start, *culprit) if culprit else (step, position, index)
 
-    def _run(self, operands: Sequence[Any], stop: int, nan: bool = True) -> Any:
-        return self._advance(list(operands), np.int32(stop), nan if self._watch else None)
+    def _run(self, operands: Sequence[Any], stop: int) -> Any:
+        """Runs up to a step, from the nearest carry that was kept."""
+        self._switch_to(operands)
+        start = max((step for step in self._carries if step <= stop), default=0)
+        if (near := (stop - 2) // _HOP * _HOP) > start:
+            self._keep(near, self._run_from(operands, start, near)[1])
+            start = near
+        return self._run_from(operands, start, stop)
+
+    def _run_from(self, operands: Sequence[Any], start: int, stop: int) -> Any:
+        self._switch_to(operands)
+        consts, carry, slices = self.loop.split(operands)
+        operands = [*consts, *(self._carries[start] if start else carry), *slices]
+        watch, notes = self._watch
+        return self._advance(watch, operands, np.int32(start), np.int32(stop), notes)
+
+    def _switch_to(self, operands: Sequence[Any]) -> None:
+        """Forgets the carries of another run: a loop within a loop has many."""
+        if list(map(id, operands)) != list(map(id, self._operands)):
+            self._operands, self._carries = operands, {}
+
+    def _keep(self, step: int, carry: list[Any]) -> None:
+        self._carries = dict([*self._carries.items(), (step, carry)][-2:])
 
 
 def _bad_elements(value: Any, nan: bool) -> np.ndarray:

@@ -1,12 +1,11 @@
 """How an origin prints: a headline, the lines around the one at fault, and labelled facts."""
 
 import linecache
-import os
 import textwrap
 from collections.abc import Sequence
 
 from optax_gradguard._text.escaping import printable
-from optax_gradguard.debug._origins.source import Frame
+from optax_gradguard.debug._origins.source import Frame, short_name
 
 _WIDTH = 88
 _CONTEXT = 2
@@ -56,7 +55,7 @@ def source_line(file: str, line: int) -> str:
 
 
 def where(frame: Frame) -> str:
-    return f"{frame.file.removeprefix(os.getcwd() + os.sep)}:{frame.line} in {frame.function}"
+    return f"{short_name(frame.file)}:{frame.line} in {frame.function}"
 
 
 def few(items: list[str]) -> list[str]:

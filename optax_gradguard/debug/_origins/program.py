@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_gradguard._jax.jaxprs import Equation, evaluate, run_equation
-from optax_gradguard._jax.primitives import as_call, scan_sizes
+from optax_gradguard._jax.jaxprs import Equation, evaluate, run_equation, scopes_of, with_scope
+from optax_gradguard._jax.primitives import REF_ACCESS, as_call, scan_sizes
 from optax_gradguard.debug._origins.sites import Path
+from optax_gradguard.debug._origins.source import begins_in_our_code
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,6 +24,8 @@ class Op:
     outputs: tuple[int, ...]
     reads_cotangent: tuple[bool, ...]
     """For each input, whether it descends from the cotangent that starts the backward pass."""
+    whole: frozenset[str] = frozenset()
+    """As for the `Program` that it is in."""
 
     @property
     def eqn(self) -> Equation:
@@ -31,6 +34,10 @@ class Op:
     @property
     def name(self) -> str:
         return self.eqn.primitive.name
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.eqn.effects) and self.eqn.params.get("name") != REF_ACCESS
 
     @functools.cached_property
     def loop(self) -> "Loop | None":
@@ -42,7 +49,8 @@ class Op:
         """The step of a loop, or the branches of a `cond`."""
         if self.name == "cond":
             branches = self.eqn.params["branches"]
-            return tuple(Program(b, self.path, self.reads_cotangent[1:]) for b in branches)
+            flags = self.reads_cotangent[1:]
+            return tuple(Program(b, self.path, flags, self.whole) for b in branches)
         return (self.loop.step,) if self.loop else ()
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
@@ -50,16 +58,36 @@ class Op:
 
 
 class Program:
-    """Operations over numbered slots. The inputs come first."""
+    """Operations over numbered slots. The inputs come first.
 
-    def __init__(self, jaxpr: Any, callers: Path = (), cotangents: Sequence[bool] = ()) -> None:
+    A call whose primitive is named in `whole` stays one operation.
+    """
+
+    def __init__(
+        self,
+        jaxpr: Any,
+        callers: Path = (),
+        cotangents: Sequence[bool] = (),
+        whole: frozenset[str] = frozenset(),
+    ) -> None:
+        self._whole = whole
         self.num_inputs = self._num_slots = len(jaxpr.in_avals)
         self.constants: dict[int, Any] = {}
         self._cotangents = {slot for slot, flag in enumerate(cotangents) if flag}
         self.ops: list[Op] = []
         self.outputs = self._inline(jaxpr, range(self.num_inputs), callers)
+        self.written = self.ops
+        """All the operations, with those that no output needs."""
         self.ops = self._needed_for(self.outputs)
-        self.producers = {slot: op for op in self.ops for slot in op.outputs}
+        self.producers = {slot: op for op in self.written for slot in op.outputs}
+
+    @functools.cached_property
+    def written_values(self) -> set[int]:
+        """The slots that follow from constants alone."""
+        slots = set(self.constants)
+        for op in self.ops:
+            slots.update(op.outputs if slots.issuperset(op.inputs) else ())
+        return slots
 
     def evaluate(
         self,
@@ -79,17 +107,17 @@ class Program:
                 del values[slot]
         return [values[slot] for slot in outputs]
 
-    def walk(self) -> Iterator[tuple[tuple["Program", Op], ...]]:
+    def walk(self, written: bool = False) -> Iterator[tuple[tuple["Program", Op], ...]]:
         """Yields the route to every operation at any depth: each enclosing one, then itself."""
-        for op in self.ops:
+        for op in self.written if written else self.ops:
             yield ((self, op),)
             for body in op.bodies:
-                yield from (((self, op), *route) for route in body.walk())
+                yield from (((self, op), *route) for route in body.walk(written))
 
     def _needed_for(self, outputs: Sequence[int]) -> list[Op]:
         needed, ops = set(outputs), []
-        for op in reversed(self.ops):
-            if op.eqn.effects or needed.intersection(op.outputs):
+        for op in reversed(self.written):
+            if op.has_effects or needed.intersection(op.outputs):
                 needed.update(op.inputs)
                 ops.append(op)
         return ops[::-1]
@@ -104,14 +132,22 @@ class Program:
         return slot
 
     def _inline(self, jaxpr: Any, inputs: Sequence[int], callers: Path) -> list[int]:
+        guard: Equation | None = None
+
         def add(eqn: Equation, operands: list[int]) -> Sequence[int]:
+            nonlocal guard
             path = (*callers, eqn)
-            if call := as_call(eqn, operands):
+            if guard is not None and begins_in_our_code(eqn):
+                # The guard's own equations still know the line that called it.
+                path = (*callers, with_scope(guard, "", keep_line=True), eqn)
+            elif "gradguard_act" in scopes_of([eqn]):
+                guard = eqn
+            if eqn.primitive.name not in self._whole and (call := as_call(eqn, operands)):
                 return self._inline(*call, path)
             results = tuple(self._new_slot() for _ in eqn.outvars)
             flags = tuple(slot in self._cotangents for slot in operands)
             self._cotangents.update(results if any(flags) else ())
-            self.ops.append(Op(path, tuple(operands), results, flags))
+            self.ops.append(Op(path, tuple(operands), results, flags, self._whole))
             return results
 
         return evaluate(jaxpr, inputs, add, self._constant)
@@ -145,7 +181,7 @@ def _loop_step(op: Op, jaxpr: Any, num_consts: int, num_carry: int) -> Program:
     flags = list(op.reads_cotangent)
     # The carry of a backward loop may start as plain zeros, and take up cotangents later.
     flags[num_consts : num_consts + num_carry] = [any(flags)] * num_carry
-    return Program(jaxpr, op.path, flags)
+    return Program(jaxpr, op.path, flags, op.whole)
 
 
 def keep_finished(running: Any, following: Sequence[Any], carry: Sequence[Any]) -> list[Any]:

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from optax_gradguard.debug._origins.elements import mark, regions, shape_of
+from optax_gradguard.debug._origins.flags import is_flag, mark_flags
 from optax_gradguard.debug._origins.loops import Stepper
 from optax_gradguard.debug._origins.program import Op, Program
-
-_KEEP_FLAGS = frozenset({"or", "reduce_or", "broadcast_in_dim", "reshape", "squeeze", "transpose"})
 
 
 class Entry(NamedTuple):
@@ -32,17 +32,47 @@ class Trail(NamedTuple):
 
 
 class Replay:
-    """A program with its inputs. It is run in full only if its trail is asked for."""
+    """A program with its inputs. It is run in full only if its trail is asked for.
 
-    def __init__(self, program: Program, inputs: Sequence[Any], entry: Entry | None = None) -> None:
-        self.program, self.inputs, self.entry = program, inputs, entry
+    Args:
+        program: what to run.
+        inputs: its inputs.
+        entry: how it was reached, if it is part of another.
+        known: the values of some slots, which are then not computed again.
+        fused: whether to take the values from one compiled run, which rounds as the user's does.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[Any],
+        entry: Entry | None = None,
+        known: dict[int, Any] | None = None,
+        fused: bool = False,
+    ) -> None:
+        self.program, self.inputs, self.entry, self._fused = program, inputs, entry, fused
+        self._given = known or {}
+        self._entered: dict[tuple[Op, int], Replay] = {}
         self.route: tuple[tuple[Op, int], ...] = ()
         """The loops and branches around this run, outermost first, each with its step."""
         self._steppers: dict[Op, Stepper] = {}
         if entry:
             self.route = (*entry.replay.route, (entry.op, entry.step))
             self._steppers = entry.replay._steppers
-        self._kept: dict[int, Any] = {}
+        self._kept: dict[int, Any] = dict(self._given)
+
+    @functools.cached_property
+    def _known(self) -> dict[int, Any]:
+        if not self._fused:
+            return self._given
+        # A product that had to be stored could not be fused with the sum that reads it.
+        slots = [slot for op in self.program.ops if op.name != "mul" for slot in op.outputs]
+        return run_compiled(self.program, self.inputs, slots) | self._given
+
+    def run(self, op: Op, operands: Sequence[Any]) -> list[Any]:
+        if op.outputs and all(slot in self._known for slot in op.outputs):
+            return [self._known[slot] for slot in op.outputs]
+        return op.run(operands)
 
     @functools.cached_property
     def trail(self) -> Trail:
@@ -50,13 +80,13 @@ class Replay:
         for slot, value in (self.program.constants | dict(enumerate(self.inputs))).items():
             if (marks := mark(value)) is not None:
                 trail.marks[slot], trail.age[slot] = marks, 0
-        self.program.evaluate(self.inputs, functools.partial(_run_and_mark, trail))
+        self.program.evaluate(self.inputs, functools.partial(self._run_and_mark, trail))
         return trail
 
     def operands(self, op: Op) -> list[Any]:
         """The values that went into an operation, computed again if they were not kept."""
         if any(slot not in self._kept for slot in op.inputs):
-            operands = self.program.evaluate(self.inputs, outputs=op.inputs)
+            operands = self.program.evaluate(self.inputs, self.run, op.inputs)
             self._kept.update(zip(op.inputs, operands, strict=True))
         return [self._kept[slot] for slot in op.inputs]
 
@@ -68,35 +98,37 @@ class Replay:
 
     def enter(self, op: Op, step: int = 0) -> "Replay":
         """Replays one step of a loop, or the branch that a `cond` took."""
-        operands = self.operands(op)
-        if op.loop:
-            body, inputs = op.loop.step, self.stepper(op).inputs_at(operands, step)
-        else:
-            body, inputs = op.bodies[int(operands[0])], operands[1:]
-        return Replay(body, inputs, Entry(self, op, step))
+        if (op, step) not in self._entered:
+            operands = self.operands(op)
+            if op.loop:
+                body, inputs = op.loop.step, self.stepper(op).inputs_at(operands, step)
+            else:
+                body, inputs = op.bodies[int(operands[0])], operands[1:]
+            replay = Replay(body, inputs, Entry(self, op, step), fused=self._fused)
+            self._entered[op, step] = replay
+        return self._entered[op, step]
+
+    def _run_and_mark(self, trail: Trail, op: Op, operands: list[Any]) -> list[Any]:
+        results = self.run(op, operands)
+        ages = [trail.age[slot] for slot in op.inputs if slot in trail.age]
+        for slot, result in zip(op.outputs, results, strict=True):
+            if ages and is_flag(op):
+                marks = mark_flags(op, operands, [trail.marks.get(slot) for slot in op.inputs])
+            else:
+                marks = mark(result)
+            if marks is not None:
+                trail.marks[slot], trail.age[slot] = marks, min(ages, default=op.outputs[0])
+        if any(slot in trail.marks for slot in op.outputs):
+            if op.bodies or regions(op, (0,) * len(shape_of(op.eqn.outvars[0]))) is None:
+                trail.kept.update(zip(op.inputs, operands, strict=True))
+            elif op.name == "select_n":
+                trail.kept[op.inputs[0]] = operands[0]
+        return results
 
 
-def _run_and_mark(trail: Trail, op: Op, operands: list[Any]) -> list[Any]:
-    results = op.run(operands)
-    ages = [trail.age[slot] for slot in op.inputs if slot in trail.age]
-    for slot, result in zip(op.outputs, results, strict=True):
-        marks = np.asarray(result, np.int8) if ages and _flags_nans(op) else mark(result)
-        if marks is not None:
-            trail.marks[slot], trail.age[slot] = marks, min(ages, default=slot)
-    if any(slot in trail.marks for slot in op.outputs):
-        if op.bodies or regions(op, (0,) * len(shape_of(op.eqn.outvars[0]))) is None:
-            trail.kept.update(zip(op.inputs, operands, strict=True))
-        elif op.name == "select_n":
-            trail.kept[op.inputs[0]] = operands[0]
-    return results
-
-
-def _flags_nans(op: Op) -> bool:
-    """Whether an operation on a bad operand is `isnan`, or passes its answer on.
-
-    Functions such as `jnp.median` write a fresh NaN wherever `isnan` saw one. Marking the true
-    flags as NaN keeps the trail whole.
-    """
-    if op.name == "ne":
-        return op.inputs[0] == op.inputs[1]
-    return op.name in _KEEP_FLAGS and getattr(op.eqn.outvars[0].aval, "dtype", None) == np.bool_
+def run_compiled(program: Program, inputs: Sequence[Any], slots: Sequence[int]) -> dict[int, Any]:
+    """The values of some slots, from one compiled run."""
+    given = program.constants | dict(enumerate(inputs))
+    computed = sorted(set(slots).difference(given))
+    values = jax.jit(lambda *inputs: program.evaluate(inputs, outputs=computed))(*inputs)
+    return {s: given[s] for s in slots if s in given} | dict(zip(computed, values, strict=True))

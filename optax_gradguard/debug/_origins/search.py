@@ -50,6 +50,8 @@ class Birth(NamedTuple):
     """The input or constant that was bad already, if there is one."""
     from_constant_inf: bool = False
     """Whether the operation made a NaN out of infinities that were written on purpose."""
+    trail: tuple[Element, ...] = ()
+    """The elements that led here, from the start."""
 
 
 def find_birth(start: Element, is_mask: Callable[[int], bool]) -> Birth:
@@ -60,14 +62,16 @@ def find_birth(start: Element, is_mask: Callable[[int], bool]) -> Birth:
         is_mask: whether the infinities in the input at some position are there on purpose.
     """
     # Depth first. A constant is a dead end, and is blamed only if nothing else can be.
-    pending: list[tuple[Element, Element | None] | Birth] = [(start, None)]
+    pending: list[tuple[Element, Element | None, tuple[Element, ...]] | Birth]
+    pending = [(start, None, ())]
     constant: Birth | None = None
     seen = set()
     while pending:
         task = pending.pop()
         if isinstance(task, Birth):
             return task
-        element, reader = task
+        element, reader, trail = task
+        trail += (element,)
         replay, slot, index = element
         if (replay.route, slot, index) in seen:
             continue
@@ -76,22 +80,22 @@ def find_birth(start: Element, is_mask: Callable[[int], bool]) -> Birth:
             raise NotReproduced
         is_input = slot < replay.program.num_inputs
         if is_input and replay.entry:
-            pending.append((_step_out(element), reader))
+            pending.append((_step_out(element), reader, trail))
         elif is_input and not is_mask(slot):
-            return Birth(reader, element)
+            return Birth(reader, element, trail=trail)
         elif is_input or slot in replay.program.constants:
-            constant = constant or Birth(reader, element)
+            constant = constant or Birth(reader, element, trail=trail)
         elif element.producer.bodies:
-            pending.append((_step_in(element), reader))
+            pending.append((_step_in(element), reader, trail))
         else:
             parents = _bad_parents(element)
             if not parents:
-                return Birth(element)
+                return Birth(element, trail=trail)
             if element.mark == NAN and parents[0].mark != NAN:
-                pending.append(Birth(element, from_constant_inf=True))
+                pending.append(Birth(element, from_constant_inf=True, trail=trail))
             if reader is None or not _only_lines_up(element, reader):
                 reader = element
-            pending += [(parent, reader) for parent in reversed(parents)]
+            pending += [(parent, reader, trail) for parent in reversed(parents)]
     assert constant is not None
     return constant
 
@@ -123,7 +127,7 @@ def _bad_parents(element: Element) -> list[Element]:
     if op.name == "select_n" and parts:
         flag, *cases = (Element(replay, *x) for x in zip(op.inputs, parts, strict=True))  # pyright: ignore
         chosen = cases[int(np.asarray(replay.trail.kept[flag.slot])[flag.at])]
-        return [chosen, flag] if flag.mark and element.mark == NAN else [chosen]
+        return [chosen, flag] if flag.mark else [chosen]
     if element.mark == NAN and (nans := marked(NAN)):
         return nans[:1]
     if op.name in _PICKS_AN_OPERAND:

@@ -6,7 +6,7 @@ A `shard_map` becomes a `vmap` over the shards, and arrays stay on their devices
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from optax_gradguard._jax.jaxprs import Equation, at_source, evaluate, walk
-from optax_gradguard._jax.primitives import as_call, scan_sizes
-from optax_gradguard.debug._origins.program import keep_finished
+from optax_gradguard._jax.jaxprs import Equation, at_source, walk
+from optax_gradguard._jax.primitives import is_ref
+from optax_gradguard.debug._origins.rewriting import Rewriter, named_call
 
 _ONLY_PLACES = frozenset(
     {"device_put", "mesh_cast", "pbroadcast", "pcast", "pvary", "reshard", "sharding_constraint"}
@@ -36,7 +36,7 @@ def unshard(jaxpr: Any, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
     if not any(map(_has_mesh, walk(jaxpr))):
         return jaxpr, list(inputs)
     inputs = [_placed_automatically(x) for x in inputs]
-    return jax.make_jaxpr(functools.partial(_evaluate, jaxpr))(*inputs), inputs
+    return jax.make_jaxpr(functools.partial(_Unsharder().evaluate, jaxpr))(*inputs), inputs
 
 
 def _has_mesh(jaxpr: Any) -> bool:
@@ -52,6 +52,8 @@ def _on_mesh(value: Any) -> bool:
 
 
 def _placed_automatically(array: Any) -> Any:
+    if is_ref(array):
+        return array
     if not isinstance(array, jax.Array):
         # JAX's own wrappers of constants remember the mesh that they were traced under.
         return np.asarray(array, jnp.result_type(array))
@@ -63,84 +65,36 @@ def _placed_automatically(array: Any) -> Any:
     return jax.device_put(array, NamedSharding(mesh, sharding.spec))
 
 
-def _evaluate(jaxpr: Any, *inputs: Any) -> list[Any]:
-    def apply(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        with at_source(eqn, nested=False):
-            return _apply(eqn, operands)
-
-    def constant(value: Any) -> Any:
+class _Unsharder(Rewriter):
+    def constant(self, value: Any) -> Any:
         with jax.ensure_compile_time_eval():
             return _placed_automatically(value)
 
-    return evaluate(jaxpr, inputs, apply, constant)
+    def apply_plain(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        with at_source(eqn, nested=False):
+            return self._apply_without_mesh(eqn, operands)
 
-
-def _apply(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-    name, params = eqn.primitive.name, eqn.params
-    if name in _ONLY_PLACES:
-        return operands
-    if call := as_call(eqn, operands):
-        return _call(functools.partial(_evaluate, call[0]), params.get("name", name))(*call[1])
-    if name == "shard_map":
-        return _call(functools.partial(_map_shards, params), name)(*operands)
-    if name == "scan":
-        return _scan(params, operands)
-    if name == "while":
-        return _while(params, operands)
-    if name == "cond":
-        branches = [functools.partial(_evaluate, branch) for branch in params["branches"]]
-        return lax.switch(operands[0], branches, *operands[1:])
-    if name == "psum_invariant":
-        return lax.psum(operands, params["axes"])
-    if name == "all_gather_invariant":
-        axis, tiled = params["all_gather_dimension"], params["tiled"]
-        return lax.all_gather(operands, params["axis_name"], axis=axis, tiled=tiled)
-    params = {key: None if isinstance(x, NamedSharding) else x for key, x in params.items()}
-    results = eqn.primitive.bind(*operands, **params)
-    return results if eqn.primitive.multiple_results else [results]
-
-
-def _call(function: Callable[..., Any], name: Any) -> Callable[..., Any]:
-    """Keeps a call as an equation of its own, since that holds the caller's line."""
-
-    def call(*operands: Any) -> Any:
-        return function(*operands)
-
-    call.__name__ = str(name)
-    return jax.jit(call)
-
-
-def _scan(params: dict[str, Any], operands: list[Any]) -> list[Any]:
-    start, count = scan_sizes(params)
-
-    def step(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _evaluate(params["jaxpr"], *operands[:start], *carry, *sliced)
-        return results[:count], results[count:]
-
-    carry, slices = operands[start : start + count], operands[start + count :]
-    carry, slices = lax.scan(step, carry, slices, params["length"], params["reverse"])
-    return carry + slices
-
-
-def _while(params: dict[str, Any], operands: list[Any]) -> list[Any]:
-    start = params["cond_nconsts"]
-    end = start + params["body_nconsts"]
-
-    def running(carry: list[Any]) -> Any:
-        return _evaluate(params["cond_jaxpr"], *operands[:start], *carry)[0]
-
-    def step(carry: list[Any]) -> list[Any]:
-        following = _evaluate(params["body_jaxpr"], *operands[start:end], *carry)
-        return keep_finished(running(carry), following, carry)
-
-    return lax.while_loop(lambda carry: jnp.any(running(carry)), step, operands[end:])
+    def _apply_without_mesh(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _ONLY_PLACES:
+            return operands
+        if name == "shard_map":
+            return named_call(functools.partial(_map_shards, params), name)(*operands)
+        if name == "psum_invariant":
+            return lax.psum(operands, params["axes"])
+        if name == "all_gather_invariant":
+            axis, tiled = params["all_gather_dimension"], params["tiled"]
+            return lax.all_gather(operands, params["axis_name"], axis=axis, tiled=tiled)
+        params = {key: None if isinstance(x, NamedSharding) else x for key, x in params.items()}
+        results = eqn.primitive.bind(*operands, **params)
+        return results if eqn.primitive.multiple_results else [results]
 
 
 def _map_shards(params: dict[str, Any], *operands: Any) -> list[Any]:
     manual = params.get("newly_manual_axes") or params["manual_axes"]
     sizes = {axis: size for axis, size in params["mesh"].shape.items() if axis in manual}
     splits = [_Split(spec, sizes) for spec in params["in_specs"]]
-    function = functools.partial(_evaluate, params["jaxpr"])
+    function = functools.partial(_Unsharder().evaluate, params["jaxpr"])
     for axis in reversed(sizes):
         in_axes = tuple(0 if axis in split.axes else None for split in splits)
         function = jax.vmap(function, in_axes, axis_name=axis, axis_size=sizes[axis])

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from optax_gradguard._jax.jaxprs import Equation, map_jaxprs, with_scope
-from optax_gradguard._jax.primitives import CUSTOM_RULES
+from optax_gradguard._jax.primitives import PRINTS, has_custom_rule
 
 Path = tuple[Equation, ...]
 """An equation, after those that enclose it."""
 
-_PRINTS = frozenset({"debug_callback", "debug_print"})
 _SITE = re.compile(r"gradguard_site_(\d+)")
 
 
@@ -29,7 +28,7 @@ def label_sites(jaxpr: Any, *, keep_lines: bool) -> tuple[Any, list[Path]]:
     def label(value: Any, callers: Path) -> Any:
         def label_all(inner: Any) -> Any:
             # A replay runs some equations many times, and should not repeat the user's prints.
-            eqns = [eqn for eqn in inner.eqns if eqn.primitive.name not in _PRINTS]
+            eqns = [eqn for eqn in inner.eqns if eqn.primitive.name not in PRINTS]
             return inner.replace(eqns=[label_equation((*callers, eqn)) for eqn in eqns])
 
         return map_jaxprs(label_all, value)
@@ -38,7 +37,7 @@ def label_sites(jaxpr: Any, *, keep_lines: bool) -> tuple[Any, list[Path]]:
         eqn = with_scope(path[-1], f"gradguard_site_{len(sites)}", keep_line=keep_lines)
         sites.append(path)
         # The gradient runs a custom rule in place of the body, so the whole call is one site.
-        if eqn.primitive.name in CUSTOM_RULES:
+        if has_custom_rule(eqn):
             return eqn
         return eqn.replace(params={name: label(value, path) for name, value in eqn.params.items()})
 

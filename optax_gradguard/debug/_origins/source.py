@@ -6,14 +6,21 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from types import CodeType
+from typing import Literal, NamedTuple
 
 from optax_gradguard._jax.jaxprs import Equation
 
-_FRAMEWORKS = ("jax", "jaxlib", "flax", "equinox", "optax", "haiku", "jaxtyping", "chex")
-_OUR_DIRECTORY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/]([^\\/]+)")
+Author = Literal["jax", "python", "ours", "framework", "library", "user"]
+"""Whose code a file is. A library is any other installed package."""
+
+_FRAMEWORKS = ("flax", "equinox", "optax", "haiku", "jaxtyping", "chex")
+_SEARCH_DIRECTORY = os.path.dirname(__file__) + os.sep
+_INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/](([^\\/]+).*)")
+_JAX_FUNCTIONS = re.compile(r"[\\/]jax[\\/](.*[\\/])?(numpy|scipy|nn|random|ode|solves)\b")
+_MACHINERY = ("jax", "python")
+_TRACING = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic", "trace_to_jaxpr_nocache")
 
 
 class Frame(NamedTuple):
@@ -26,48 +33,143 @@ class Frame(NamedTuple):
 
 def stack_of(path: Sequence[Equation]) -> list[Frame]:
     """The Python stack, outermost first, of the last of some nested equations."""
-    return [frame for eqn in path for frame in reversed(list(_frames_within_trace(eqn)))]
+    return [
+        Frame(code.co_filename, _line_at(code, offset), code.co_name)
+        for eqn in path
+        for code, offset in _calls(eqn)
+    ]
 
 
-def _frames_within_trace(eqn: Equation) -> Iterator[Frame]:
-    # JAX caches traces, so the frames beyond the start of this one may be another caller's.
+def _calls(eqn: Equation) -> list[tuple[CodeType, int]]:
+    """The code of each call in an equation's stack, outermost first, with the offset in it."""
+
+    def is_within_trace(call: tuple[CodeType, int]) -> bool:
+        # JAX caches traces, so the frames beyond the start of this one may be another caller's.
+        code = call[0]
+        return code.co_name not in _TRACING and not code.co_filename.startswith(_SEARCH_DIRECTORY)
+
     traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
-        function = frame.function_name.rpartition(".")[2]
-        starts_trace = function in ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
-        if starts_trace or frame.file_name.startswith(_OUR_DIRECTORY):
-            return
-        yield Frame(frame.file_name, frame.line_num, function)
+    calls = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    return list(itertools.takewhile(is_within_trace, calls))[::-1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _line_at(code: CodeType, offset: int) -> int:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return next(lines, None) or code.co_firstlineno
 
 
 def user_frames(stack: Sequence[Frame]) -> tuple[Frame, ...]:
-    """Leaves out libraries. An installed package is the user's if the loss function is in it."""
-    frames = [frame for frame in stack if not _is_framework(frame.file)]
-    own = {None, _installed_package(frames[0].file)} if frames else set()
-    return tuple(frame for frame in frames if _installed_package(frame.file) in own)
+    """Leaves out libraries. If all the code is installed, the outermost package is the user's."""
+    if own := tuple(frame for frame in stack if author(frame.file) == "user"):
+        return own
+    installed = [frame for frame in stack if author(frame.file) == "library"]
+    return tuple(f for f in installed if _package(f.file) == _package(installed[0].file))
+
+
+def beneath_user(stack: Sequence[Frame]) -> Sequence[Frame]:
+    """The calls that the user's innermost line led to."""
+    own = user_frames(stack)[-1:]
+    return list(itertools.takewhile(lambda frame: frame not in own, reversed(stack)))[::-1]
+
+
+def library_frames(stack: Sequence[Frame]) -> tuple[Frame, ...]:
+    """The calls beneath the user's line, down to the last in a library, or else in a framework."""
+    frames = [f for f in beneath_user(stack) if author(f.file) in ("library", "framework")]
+    libraries = tuple(frame for frame in frames if author(frame.file) == "library")
+    return libraries or tuple(frames)
+
+
+def is_users_own(path: Sequence[Equation]) -> bool:
+    """Whether the user asked for a loop or a custom rule, and no library for its own ends."""
+    files = [frame.file for frame in beneath_user(stack_of(path))]
+    in_library = any(author(f) in ("library", "ours") or is_in_package(f, "optax") for f in files)
+    return not in_library and not jax_functions(path)
 
 
 def library_functions(path: Sequence[Equation]) -> frozenset[str]:
     """The names of the framework functions, such as `softmax`, that an equation is part of."""
-    names = [frame.function for frame in stack_of(path) if _is_framework(frame.file)]
-    for outer, inner in itertools.pairwise(path):
-        # A jitted library function may have left no frame, only its name.
-        if "name" in outer.params and not user_frames(stack_of([inner])):
-            names.append(str(outer.params["name"]))
+    names = [f.function for f in stack_of(path) if author(f.file) in ("jax", "framework")]
+    return frozenset(name.lstrip("_") for name in (*names, *_jitted_library_calls(path)))
+
+
+def jax_functions(path: Sequence[Equation]) -> frozenset[str]:
+    """The functions of `jax.numpy`, `jax.scipy` and their like that an equation is written in."""
+    below = itertools.takewhile(lambda f: author(f.file) in _MACHINERY, reversed(stack_of(path)))
+    names = [frame.function for frame in below if _JAX_FUNCTIONS.search(frame.file)]
+    for outer, inner in reversed(list(itertools.pairwise(path))):
+        if writer_of([inner]) is not None:
+            break
+        names += [str(outer.params["name"])] if "name" in outer.params else []
     return frozenset(name.lstrip("_") for name in names)
 
 
-def _installed_package(file: str) -> str | None:
-    match = _INSTALLED.search(file)
-    return match[1] if match else None
+def _jitted_library_calls(path: Sequence[Equation]) -> Iterator[str]:
+    for outer, inner in itertools.pairwise(path):
+        # A jitted library function may have left no frame, only its name.
+        if "name" in outer.params and not user_frames(stack_of([inner])):
+            yield str(outer.params["name"])
+
+
+def writer_of(path: Sequence[Equation]) -> Frame | None:
+    """The innermost call that is not JAX's own."""
+    frames = (f for f in reversed(stack_of(path)) if author(f.file) not in _MACHINERY)
+    return next(frames, None)
+
+
+def is_ours(path: Sequence[Equation]) -> bool:
+    """Whether one of this package's transformations computes an equation."""
+    frame = writer_of(path)
+    return frame is not None and author(frame.file) == "ours"
+
+
+def begins_in_our_code(eqn: Equation) -> bool:
+    """Whether a guard traced an equation by itself, which cuts the user's calls off its stack."""
+    authors = (author(code.co_filename) for code, _ in _calls(eqn))
+    return next((name for name in authors if name not in _MACHINERY), None) == "ours"
+
+
+def place_of(path: Sequence[Equation]) -> Hashable:
+    """The one call of a JAX operation that an equation stems from. Its derivatives share it."""
+    place: list[tuple[CodeType, int]] = []
+    for eqn in reversed(path):
+        calls = _calls(eqn)
+        outside = [
+            i for i, (code, _) in enumerate(calls) if author(code.co_filename) not in _MACHINERY
+        ]
+        # What follows `bind` is the machinery of whichever transformation made the equation.
+        inside = calls[outside[-1] if outside else 0 :]
+        place += itertools.takewhile(lambda call: call[0].co_name != "bind", inside)
+        if outside:
+            break
+    return tuple((code.co_filename, code.co_firstlineno, offset) for code, offset in place)
+
+
+def short_name(file: str) -> str:
+    """A file's path from the working directory, or from where it is installed."""
+    match = _INSTALLED.match(file)
+    return match[1] if match else file.removeprefix(os.getcwd() + os.sep)
+
+
+def is_in_package(file: str, name: str) -> bool:
+    roots = getattr(sys.modules.get(name), "__path__", ())
+    return file.startswith(tuple(root + os.sep for root in roots))
+
+
+def _package(file: str) -> str | None:
+    match = _INSTALLED.match(file)
+    return match[2] if match else None
 
 
 @functools.cache
-def _is_framework(file: str) -> bool:
-    roots = [
-        root for name in _FRAMEWORKS for root in getattr(sys.modules.get(name), "__path__", ())
-    ]
-    if _installed_package(file) is None:
-        roots += [sysconfig.get_path("stdlib"), os.path.dirname(os.__file__)]
-    generated = file.startswith(("<frozen ", "<@beartype"))
-    return generated or file.startswith(tuple(root + os.sep for root in roots))
+def author(file: str) -> Author:
+    if is_in_package(file, "jax") or is_in_package(file, "jaxlib"):
+        return "jax"
+    if is_in_package(file, "optax_gradguard"):
+        return "ours"
+    if any(is_in_package(file, name) for name in _FRAMEWORKS):
+        return "framework"
+    if _package(file) is not None:
+        return "library"
+    standard = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep)
+    return "python" if file.startswith((*standard, "<frozen ", "<@beartype")) else "user"

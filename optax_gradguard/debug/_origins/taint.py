@@ -1,7 +1,7 @@
 """Follows chosen bad elements forwards through a program, in code that can be compiled."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_gradguard._core.paths import has_norm
-from optax_gradguard.debug._origins.elements import ELEMENTWISE, HARMLESS, ON_MATRICES
+from optax_gradguard.debug._origins.elements import ELEMENTWISE, HARMLESS, ON_MATRICES, mark
 from optax_gradguard.debug._origins.program import Loop, Op, Program
 
 
@@ -20,8 +20,23 @@ class Tainted(NamedTuple):
     mask: Any
 
 
+class Rule(NamedTuple):
+    """What is followed."""
+
+    nan: Any
+    """True for NaNs, false for Infs, and None for both."""
+    passes: Callable[[Op, Program], bool] = lambda op, program: True
+    """Whether to follow them through an operation."""
+    constants: bool = False
+    """Whether the bad elements of constants are among the chosen ones."""
+    adopts: Callable[[Op], bool] = lambda op: False
+    """Whether all the bad results of an operation are."""
+
+
 def is_bad(value: Any, nan: Any) -> jax.Array:
-    """Where an array is NaN or, if `nan` is false, infinite."""
+    """Where an array is NaN; or if `nan` is false, infinite; or if it is None, either."""
+    if nan is None:
+        return ~jnp.isfinite(value)
     return jnp.where(nan, jnp.isnan(value), jnp.isinf(value))
 
 
@@ -37,24 +52,34 @@ def with_masks(values: Sequence[Any]) -> list[Any]:
     ]
 
 
-def spread(program: Program, nan: Any, *inputs: Any) -> list[Any]:
-    """Runs a program on inputs of which some are `Tainted`, following NaNs or else Infs."""
-    return with_masks(program.evaluate(inputs, functools.partial(_apply, nan)))
+def spread(program: Program, rule: Rule, *inputs: Any) -> list[Any]:
+    """Runs a program on inputs of which some are `Tainted`."""
+    chosen = {s for s, x in program.constants.items() if rule.constants and mark(x) is not None}
+
+    def taint(slots: Sequence[int], values: Sequence[Any]) -> list[Any]:
+        pairs = zip(slots, values, strict=True)
+        return [Tainted(x, is_bad(x, rule.nan)) if slot in chosen else x for slot, x in pairs]
+
+    results = program.evaluate(
+        inputs, lambda op, xs: _apply(program, rule, op, taint(op.inputs, xs))
+    )
+    return with_masks(taint(program.outputs, results))
 
 
-def _apply(nan: Any, op: Op, operands: list[Any]) -> Sequence[Any]:
-    if not any(isinstance(x, Tainted) for x in operands):
-        return op.run(operands)
-    if op.loop:
-        return _through_loop(op.loop, nan, operands)
-    if op.bodies:
-        branches = [functools.partial(spread, body, nan) for body in op.bodies]
+def _apply(program: Program, rule: Rule, op: Op, operands: list[Any]) -> Sequence[Any]:
+    is_tainted = any(isinstance(x, Tainted) for x in operands)
+    if op.loop and (is_tainted or rule.constants):
+        return _through_loop(op.loop, rule, operands)
+    if op.bodies and (is_tainted or rule.constants):
+        branches = [functools.partial(spread, body, rule) for body in op.bodies]
         return lax.switch(operands[0], branches, *operands[1:])
     results = op.run([value_of(x) for x in operands])
-    if not any(map(has_norm, results)):
+    if any(map(has_norm, results)) and rule.adopts(op):
+        return [Tainted(x, is_bad(x, rule.nan)) if has_norm(x) else x for x in results]
+    if not is_tainted or not any(map(has_norm, results)) or not rule.passes(op, program):
         return results
     return [
-        Tainted(result, _reach(op, operands, i, result) & is_bad(result, nan))
+        Tainted(result, _reach(op, operands, i, result) & is_bad(result, rule.nan))
         if has_norm(result)
         else result
         for i, result in enumerate(results)
@@ -71,22 +96,23 @@ def _reach(op: Op, operands: list[Any], output: int, result: jax.Array) -> jax.A
     if op.name in ON_MATRICES:
         batch = masks[0].any((-2, -1))
         return lax.broadcast_in_dim(batch, result.shape, range(batch.ndim))
-    if op.eqn.effects:
-        return jnp.stack([mask.any() for mask in masks]).any()
+    reads_any = jnp.stack([mask.any() for mask in masks]).any()
+    if op.has_effects:
+        return reads_any
 
     def heal(x: Any) -> Any:
         if not isinstance(x, Tainted):
             return x
         return jnp.where(jnp.isfinite(x.value) | x.mask, x.value, HARMLESS)
 
-    return ~jnp.isfinite(op.run([heal(x) for x in with_masks(operands)])[output])
+    return reads_any & ~jnp.isfinite(op.run([heal(x) for x in with_masks(operands)])[output])
 
 
-def _through_loop(loop: Loop, nan: Any, operands: list[Any]) -> list[Any]:
+def _through_loop(loop: Loop, rule: Rule, operands: list[Any]) -> list[Any]:
     consts, carry, slices = loop.split(operands)
 
     def step(carry: list[Any], sliced: Sequence[Any] = ()) -> tuple[list[Any], list[Any]]:
-        results = spread(loop.step, nan, *consts, *carry, *sliced)
+        results = spread(loop.step, rule, *consts, *carry, *sliced)
         return results[: loop.num_carry], results[loop.num_carry :]
 
     if loop.length is None:

@@ -1,0 +1,160 @@
+"""Describes an operation of a gradient through the one in the loss that it stems from.
+
+A gradient holds copies of the loss's operations, which count as the forward pass, and their
+derivatives. Where we took the gradient ourselves, sites tie the two together. In the user's own
+step, the place in the source does.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from optax_gradguard._jax.primitives import backward_rule, has_custom_rule
+from optax_gradguard.debug._origins.elements import shape_of
+from optax_gradguard.debug._origins.operation import Operation, describe
+from optax_gradguard.debug._origins.program import Op, Program
+from optax_gradguard.debug._origins.replay import Replay
+from optax_gradguard.debug._origins.roles import is_differentiated, is_transposed, is_update
+from optax_gradguard.debug._origins.search import Element
+from optax_gradguard.debug._origins.sites import Path, site_of
+from optax_gradguard.debug._origins.source import (
+    Frame,
+    is_users_own,
+    library_functions,
+    place_of,
+    stack_of,
+    user_frames,
+    writer_of,
+)
+from optax_gradguard.debug._origins.twins import dropped_at, find_singular_twin, find_twin
+
+
+def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) -> Operation:
+    """For a gradient of `loss`. Without `sites`, the two programs are matched by source line."""
+    op, seen = element.producer, describe(element, sites)
+    site = site_of(op.path) if sites else None
+    routes = [route for route in loss.program.walk() if _site(route[-1][1]) == _site(op)]
+    for route in routes:
+        if _may_be_copy(op, route[-1][1]) and (twin := find_twin(element, loss, route, _site)):
+            original = describe(twin)
+            # Two compilations of one loop may round differently.
+            same = np.allclose(original.operands, seen.operands, 1e-2, 0, equal_nan=True)
+            if same and original.is_bad:
+                return dataclasses.replace(original, dropped_at=dropped_at(twin))
+
+    outer = () if site is None else sites[site]
+    if outer and not has_custom_rule(outer[-1]):
+        # Rewriting a `shard_map` puts broadcasts and the like beside the operation itself.
+        name = outer[-1].primitive.name
+        routes = [route for route in routes if route[-1][1].name == name] or routes
+        if len(routes) == 1 and not routes[0][-1][1].bodies:
+            twin = find_twin(element, loss, routes[0], _site)
+        else:
+            alike = (route for route in routes if _place(route[-1][1]) == _place(op))
+            twin = find_singular_twin(element, loss, alike, _site)
+        if twin:
+            return _as_derivative(twin, seen)
+    stack = stack_of(outer)
+    inner = [frame for frame in seen.stack if frame not in stack]
+    seen = dataclasses.replace(
+        seen,
+        stack=(*stack, *inner),
+        functions=seen.functions | library_functions(outer),
+        backward=True,
+    )
+    if not outer or not has_custom_rule(outer[-1]) or not is_users_own(outer):
+        return seen
+    frames = user_frames(stack)
+    own_body = any(user_frames(stack_of(route[-1][1].path)) != frames for route in routes)
+    is_own = own_body or user_frames(seen.stack) != frames
+    return _in_rule(seen, element, outer) if is_own else seen
+
+
+def describe_in_step(element: Element, step: Replay) -> Operation:
+    """For a program that holds the loss, its gradient and the optimizer."""
+    op, seen = element.producer, describe(element)
+    if not is_differentiated(op):
+        return dataclasses.replace(seen, in_update=is_update(op, element.replay.program))
+    place = _place(op)
+    forward = [
+        route
+        for route in step.program.walk(written=True)
+        if is_differentiated(other := route[-1][1]) and not is_transposed(other)
+    ]
+    alike = [route for route in forward if route[-1][1] is not op and _place(route[-1][1]) == place]
+    # One line may be called from many others.
+    callers = user_frames(seen.stack)
+    alike = [r for r in alike if user_frames(stack_of(r[-1][1].path)) == callers] or alike
+    if not is_transposed(op):
+        alike = [route for route in alike if not _may_be_copy(op, route[-1][1])]
+    twin = find_singular_twin(element, step, alike, _place)
+    if not is_transposed(op) and (twin is None or describe(twin).is_bad):
+        return dataclasses.replace(seen, dropped_at=dropped_at(element))
+    if twin is None and len(alike) == 1 and not any(map(has_custom_rule, alike[0][-1][1].path)):
+        twin = find_twin(element, step, alike[0], _place)
+    if twin:
+        return _as_derivative(twin, seen)
+    seen = dataclasses.replace(seen, backward=True)
+    paths = (route[-1][1].path for route in forward)
+    calls = (p[: i + 1] for p in paths for i, eqn in enumerate(p) if has_custom_rule(eqn))
+    line = writer_of(op.path)
+    rule = next((c for c in calls if line in stack_of(c) and "bwd" in c[-1].params), None)
+    return _in_rule(seen, element, rule) if rule and is_users_own(rule) else seen
+
+
+def _as_derivative(twin: Element, seen: Operation) -> Operation:
+    original = describe(twin)
+    return dataclasses.replace(
+        original,
+        value=seen.value,
+        dtype=seen.dtype,
+        backward=True,
+        of_derivative=True,
+        dropped_at=dropped_at(twin) if original.is_bad else None,
+    )
+
+
+def _in_rule(seen: Operation, element: Element, call: Path) -> Operation:
+    """An operation of the user's own rule, with its line there if JAX has left that out."""
+    inner = _stack_in_backward_rule(element, call) if is_transposed(element.producer) else []
+    stack = (*seen.stack, *(frame for frame in inner if frame not in seen.stack))
+    return dataclasses.replace(seen, stack=stack, in_custom_rule=True)
+
+
+def _stack_in_backward_rule(element: Element, call: Path) -> list[Frame]:
+    if (jaxpr := backward_rule(call[-1])) is None:
+        return []
+    op = element.producer
+    own = [route[-1][1] for route in Program(jaxpr).walk(written=True)]
+    own = [other for other in own if other.name == op.name]
+    inlined = [
+        other
+        for other in element.replay.program.written
+        if other.name == op.name and is_transposed(other) and _where(other) == _where(op)
+    ]
+    # Operations of one name come in the same order in the rule and in each call of it.
+    if own and len(inlined) % len(own) == 0:
+        own = [own[inlined.index(op) % len(own)]]
+    stacks = [stack_of(other.path) for other in own]
+    return stacks[0] if len({user_frames(stack) for stack in stacks}) == 1 else []
+
+
+def _site(op: Op) -> Hashable:
+    site = site_of(op.path)
+    return user_frames(stack_of(op.path))[-1:] if site is None else site
+
+
+def _place(op: Op) -> Hashable:
+    return place_of(op.path)
+
+
+def _where(op: Op) -> Hashable:
+    return site_of(op.path), writer_of(op.path)
+
+
+def _may_be_copy(op: Op, original: Op) -> bool:
+    def signature(op: Op) -> Hashable:
+        return op.name, op.eqn.params.get("y"), tuple(shape_of(atom) for atom in op.eqn.invars)
+
+    return not any(op.reads_cotangent) and signature(op) == signature(original)

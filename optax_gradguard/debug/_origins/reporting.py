@@ -1,0 +1,109 @@
+"""From the end of a trail to the answer that the user gets."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from optax_gradguard.debug._origins import hints
+from optax_gradguard.debug._origins.arguments import Arguments
+from optax_gradguard.debug._origins.elements import NAN
+from optax_gradguard.debug._origins.operation import Operation
+from optax_gradguard.debug._origins.origin import NanOrigin
+from optax_gradguard.debug._origins.printing import source_line
+from optax_gradguard.debug._origins.search import Birth, NotReproduced
+from optax_gradguard.debug._origins.source import Frame, author, library_frames, user_frames
+
+_Found = TypeVar("_Found", bound=NanOrigin | None)
+
+
+def calling_frame() -> Frame:
+    """The line that called this package."""
+    frame = sys._getframe(1)
+    while frame.f_back and author(frame.f_code.co_filename) == "ours":
+        frame = frame.f_back
+    return Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+@contextlib.contextmanager
+def plain_settings() -> Iterator[None]:
+    """Turns off the debugging aids of JAX that would end a replay, or unroll its loops."""
+    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+        yield
+
+
+def locate_or_say_why(locate: Callable[[bool], _Found], unknown: NanOrigin) -> _Found | NanOrigin:
+    """Searches for a fault that is known to be there: one operation at a time, then compiled.
+
+    Args:
+        locate: searches, in compiled code if it is given True.
+        unknown: the answer if neither finds it, but for the hint.
+    """
+    try:
+        with contextlib.suppress(NotReproduced):
+            return locate(False)
+        origin = locate(True)
+    except NotReproduced:
+        return dataclasses.replace(unknown, hint=hints.NOT_REPRODUCED)
+    except Exception as error:  # The fault is there all the same, and the user must hear of it.
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        return dataclasses.replace(unknown, hint=f"{hints.NOT_SEARCHED} {reason}")
+    return origin and dataclasses.replace(origin, hint=f"{hints.ONLY_WITH_JIT} {origin.hint}")
+
+
+def report(
+    birth: Birth,
+    operation: Operation | None,
+    arguments: Arguments,
+    caller: Frame,
+    loss_is_finite: bool,
+) -> NanOrigin:
+    """The origin, but for what it affects."""
+    stack = operation.stack if operation else ()
+    # Where the function is itself a framework's, the user's only line is the call to us.
+    frames = user_frames(stack) or (caller,)
+    origin = NanOrigin(
+        phase="forward",
+        file=frames[-1].file,
+        line=frames[-1].line,
+        source=source_line(frames[-1].file, frames[-1].line).strip(),
+        frames=frames,
+        library_frames=library_frames(stack),
+        hint="",
+    )
+    if operation:
+        fields = ("primitive", "index", "operands", "value", "dtype", "iterations")
+        values = {name: getattr(operation, name) for name in fields}
+        phase = "backward" if operation.backward else "update" if operation.in_update else "forward"
+        origin = dataclasses.replace(
+            origin, **values, phase=phase, _of_derivative=operation.of_derivative
+        )
+    if birth.given is None:
+        assert operation is not None
+        hint = hints.for_operation(operation, birth.from_constant_inf, loss_is_finite)
+        return dataclasses.replace(origin, hint=hint)
+
+    replay, slot, index = birth.given
+    array = np.asarray(replay.program.constants.get(slot))
+    if slot not in replay.program.constants and not arguments.is_mask(slot):
+        array, argument = np.asarray(arguments.arrays[slot]), arguments.names[slot]
+        hint = hints.BY_KIND_OF_INPUT[arguments.kind_of(slot)]
+    elif birth.given.mark == NAN and array.size > 1:
+        argument, hint = None, hints.BAD_CAPTURED_ARRAY
+    else:
+        return dataclasses.replace(origin, hint=hints.for_constant(operation, birth.given.mark))
+    value = array[index].item()
+    return dataclasses.replace(
+        origin,
+        phase="input",
+        argument=argument,
+        index=index,
+        operands=(value,),
+        value=value,
+        dtype=array.dtype.name,
+        hint=hint,
+    )
