@@ -84,7 +84,8 @@ def test_a_gradient_through_adam_needs_an_epsilon_inside_the_root(find):
         return updates.sum()
 
     origin = find(meta_loss, np.float32(1))
-    assert origin.phase == "backward" and "eps_root=1e-8" in origin.hint
+    assert (origin.phase, origin.hint) == ("backward", hints.THROUGH_OPTIMIZER)
+    assert "eps_root=1e-8" in origin.hint
     assert np.isfinite(jax.grad(meta_loss)(1.0, 1e-8))
 
 
@@ -94,7 +95,7 @@ def test_follows_a_nan_through_a_reference(find):
         ref[2] = jnp.log(-1 - x[0])
 
         def fill(i, _):
-            ref[i] = jnp.log(0.5 - lax.stop_gradient(x)[i])  # origin
+            ref[i] = jnp.log(0.5 - x[i])  # origin
 
         lax.fori_loop(0, 2, fill, None)
         return ref[1] * x.sum()
@@ -113,7 +114,8 @@ def test_finds_a_nan_that_only_fused_arithmetic_makes(find):
     scores = np.float32(1e11 * np.random.default_rng(0).normal(size=(8, 16)))
     if not np.isfinite(loss_fn(scores)) or np.isfinite(jax.jit(loss_fn)(scores)):
         pytest.skip("This compiler does not fuse the product with the difference.")
-    assert find(loss_fn, scores).hint.startswith(hints.ONLY_WITH_JIT)
+    assert find(loss_fn, scores).hint == f"{hints.ONLY_WITH_JIT} {hints.HUGE_SCORES}"
+    assert np.isfinite(jax.jit(lambda scores: loss_fn(50 * jnp.tanh(scores / 50)))(scores))
 
 
 def test_looks_past_a_runtime_error_that_a_nan_sets_off(find):
@@ -144,6 +146,14 @@ def test_shows_the_line_of_an_installed_library_beneath_the_users(find, tmp_path
     assert origin.library_frames == ((str(folder / "physics.py"), 2, "unit"),)
     assert "inside     physics.py:2 in unit\n             return x / x[0]" in str(origin)
     assert origin.hint == f"{hints.IN_LIBRARY} {hints.DIVISION}"
+
+
+def test_does_not_blame_a_where_that_the_user_never_wrote(find):
+    def loss_fn(x):
+        root = jnp.sqrt(x - 0.5)  # origin
+        return jnp.nansum(root)
+
+    assert find(loss_fn, ZERO_ONE).hint.startswith(hints.DROPPED_BY_LIBRARY)
 
 
 def test_a_loop_inside_a_function_of_jax_is_not_the_users(find):

@@ -1,5 +1,8 @@
 """Each fault gets its hint, and doing what the hint says gives a finite loss and gradient."""
 
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -191,7 +194,7 @@ def test_float64_works_where_a_hint_names_it(x, fault, x64):
 
 
 def test_every_hint_is_tried():
-    tried = {kind[0] for kind in KINDS} | {"BAD_DATA", "BAD_PARAMETER"}
-    without_cure = {"NOT_REPRODUCED", "ONLY_WITHOUT_JIT"}
+    tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
+    tried = {kind[0] for kind in KINDS} | set(re.findall(r"hints\.([A-Z_]+)", tests))
     written = {n for n, text in vars(hints).items() if isinstance(text, str) and n[0] != "_"}
-    assert written == tried | without_cure
+    assert written - tried == {"BAD_DATA", "NOT_REPRODUCED", "ONLY_WITHOUT_JIT"}

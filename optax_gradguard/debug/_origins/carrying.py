@@ -9,7 +9,8 @@ import numpy as np
 
 from optax_gradguard.debug._origins.elements import mark
 from optax_gradguard.debug._origins.program import Op, Program
-from optax_gradguard.debug._origins.source import is_ours, jax_functions
+from optax_gradguard.debug._origins.roles import is_inside_jax_function
+from optax_gradguard.debug._origins.source import is_ours
 from optax_gradguard.debug._origins.taint import Rule, Tainted, spread
 
 _MOVES = frozenset(
@@ -30,7 +31,7 @@ def only_carried(program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
         written = [slot in program.written_values for slot in op.inputs]
         if op.name == "select_n" and any(written[1:]):
             # A function such as `jnp.var` writes a NaN to say that it has no answer.
-            return not _is_inside_jax_function(op)
+            return not is_inside_jax_function(op)
         return op.name in _MOVES or all(written)
 
     return _spread(program, inputs, Rule(None, passes, constants=True, adopts=_is_our_arithmetic))
@@ -43,10 +44,6 @@ def inherited(program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
 
 def _is_our_arithmetic(op: Op) -> bool:
     return op.name not in _MOVES and is_ours(op.path)
-
-
-def _is_inside_jax_function(op: Op) -> bool:
-    return bool(jax_functions(op.path) - {"where", "select", "select_n", "piecewise"})
 
 
 def _spread(program: Program, inputs: Sequence[Any], rule: Rule) -> list[np.ndarray]:

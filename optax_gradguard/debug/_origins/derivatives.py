@@ -6,6 +6,7 @@ step, the place in the source does.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from optax_gradguard.debug._origins.elements import shape_of
 from optax_gradguard.debug._origins.operation import Operation, describe
 from optax_gradguard.debug._origins.program import Op, Program
 from optax_gradguard.debug._origins.replay import Replay
-from optax_gradguard.debug._origins.roles import is_differentiated, is_transposed, is_update
+from optax_gradguard.debug._origins.roles import is_transposed, is_update
 from optax_gradguard.debug._origins.search import Element
 from optax_gradguard.debug._origins.sites import Path, site_of
 from optax_gradguard.debug._origins.source import (
@@ -27,7 +28,7 @@ from optax_gradguard.debug._origins.source import (
     user_frames,
     writer_of,
 )
-from optax_gradguard.debug._origins.twins import dropped_at, find_singular_twin, find_twin
+from optax_gradguard.debug._origins.twins import dropped_by, find_singular_twin, find_twin
 
 
 def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) -> Operation:
@@ -41,7 +42,7 @@ def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) 
             # Two compilations of one loop may round differently.
             same = np.allclose(original.operands, seen.operands, 1e-2, 0, equal_nan=True)
             if same and original.is_bad:
-                return dataclasses.replace(original, dropped_at=dropped_at(twin))
+                return dataclasses.replace(original, dropped_by=dropped_by(twin))
 
     outer = () if site is None else sites[site]
     if outer and not has_custom_rule(outer[-1]):
@@ -74,23 +75,20 @@ def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) 
 def describe_in_step(element: Element, step: Replay) -> Operation:
     """For a program that holds the loss, its gradient and the optimizer."""
     op, seen = element.producer, describe(element)
-    if not is_differentiated(op):
-        return dataclasses.replace(seen, in_update=is_update(op, element.replay.program))
-    place = _place(op)
-    forward = [
-        route
-        for route in step.program.walk(written=True)
-        if is_differentiated(other := route[-1][1]) and not is_transposed(other)
-    ]
-    alike = [route for route in forward if route[-1][1] is not op and _place(route[-1][1]) == place]
+    in_update = is_update(op, element.replay.program)
+    routes = step.program.walk(written=True)
+    earlier = itertools.takewhile(lambda route: route[-1][1] is not op, routes)
+    forward = [route for route in earlier if not is_transposed(route[-1][1])]
+    place, callers = _place(op), user_frames(seen.stack)
+    alike = [route for route in forward if _place(route[-1][1]) == place]
     # One line may be called from many others.
-    callers = user_frames(seen.stack)
     alike = [r for r in alike if user_frames(stack_of(r[-1][1].path)) == callers] or alike
     if not is_transposed(op):
         alike = [route for route in alike if not _may_be_copy(op, route[-1][1])]
-    twin = find_singular_twin(element, step, alike, _place)
+    twin = None if in_update else find_singular_twin(element, step, alike, _place)
     if not is_transposed(op) and (twin is None or describe(twin).is_bad):
-        return dataclasses.replace(seen, dropped_at=dropped_at(element))
+        own = twin or element
+        return dataclasses.replace(describe(own), in_update=in_update, dropped_by=dropped_by(own))
     if twin is None and len(alike) == 1 and not any(map(has_custom_rule, alike[0][-1][1].path)):
         twin = find_twin(element, step, alike[0], _place)
     if twin:
@@ -111,7 +109,7 @@ def _as_derivative(twin: Element, seen: Operation) -> Operation:
         dtype=seen.dtype,
         backward=True,
         of_derivative=True,
-        dropped_at=dropped_at(twin) if original.is_bad else None,
+        dropped_by=dropped_by(twin) if original.is_bad else None,
     )
 
 

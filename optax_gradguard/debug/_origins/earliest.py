@@ -5,6 +5,7 @@ import numpy as np
 from optax_gradguard.debug._origins.elements import NAN, first, shape_of
 from optax_gradguard.debug._origins.program import Op
 from optax_gradguard.debug._origins.replay import Replay
+from optax_gradguard.debug._origins.roles import is_training_loop
 from optax_gradguard.debug._origins.search import Element, NotReproduced
 
 Masks = dict[int, np.ndarray]
@@ -46,16 +47,17 @@ def _before_reshaping(replay: Replay, slot: int, mask: np.ndarray) -> tuple[int,
 
 def _in_loop(replay: Replay, op: Op, bad: Masks) -> Element | None:
     """The oldest of a loop's bad results, in the iteration at which it turned bad."""
-    loop = op.loop
+    loop, trains = op.loop, is_training_loop(op)
     assert loop is not None
     targets = {}
     for position, slot in enumerate(op.outputs):
-        if slot in bad and position < loop.num_carry:
+        # Another loop may put one NaN in the place of another, which only a trail from its end shows.
+        if slot in bad and position < loop.num_carry and trains:
             targets[position] = bad[slot], 0
-        elif slot in bad:
+        elif slot in bad and position >= loop.num_carry:
             rows = np.flatnonzero(bad[slot].reshape(len(bad[slot]), -1).any(1))
             targets[position] = bad[slot].any(0), int(np.min(loop.index_at(rows)))
-    step = replay.stepper(op).first_turn(replay.operands(op), targets)
+    step = replay.stepper(op).first_turn(replay.operands(op), targets) if targets else None
     if step is None:
         return None
     inner = replay.enter(op, step)

@@ -6,7 +6,7 @@ from optax_gradguard._jax.primitives import STRAIGHT
 from optax_gradguard.debug._origins.elements import NAN
 from optax_gradguard.debug._origins.operation import Operation
 from optax_gradguard.debug._origins.roles import is_optimizer
-from optax_gradguard.debug._origins.source import author, beneath_user, library_frames
+from optax_gradguard.debug._origins.source import author, beneath_user
 
 _DOUBLE_WHERE = "jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0)"
 
@@ -77,6 +77,11 @@ EXPLODING_GRADIENT = (
 MASKED_SOFTMAX = (
     "Every entry of a softmax row is masked with -inf, as for a query that is all padding, so it "
     "computes -inf - (-inf). Mask with a large finite number, such as jnp.finfo(dtype).min / 2."
+)
+HUGE_SCORES = (
+    "The scores of this softmax are so large that their rounding error alone is beyond the range of "
+    "exp. Keep them small: normalise what they are made from, or cap them, as in "
+    "50 * jnp.tanh(scores / 50)."
 )
 CONSTANT_INF = (
     "An infinite constant, such as a mask, met a zero or another infinity. Use a large finite "
@@ -199,8 +204,12 @@ _SOLVERS = frozenset({"solve", "inv", "det", "slogdet"})
 _POLES = frozenset({"lgamma", "digamma", "polygamma", "tan", "zeta", "rem"})
 
 
-def for_operation(operation: Operation, from_constant_inf: bool, loss_is_finite: bool) -> str:
-    """The hint for an operation that made a bad value."""
+def for_operation(
+    operation: Operation, from_constant_inf: bool, loss_is_finite: bool, fused: bool
+) -> str:
+    """The hint for an operation that made a bad value; if `fused`, only in compiled code."""
+    if fused and operation.functions & _SOFTMAXES:
+        return HUGE_SCORES
     if from_constant_inf:
         # A softmax written by hand shows as the subtraction of a row's maximum.
         by_hand = operation.primitive == "sub" and operation.operands == (-cmath.inf,) * 2
@@ -210,9 +219,8 @@ def for_operation(operation: Operation, from_constant_inf: bool, loss_is_finite:
         cause = f"{cause} {HALF_EPSILON}"
     if operation.in_custom_rule:
         return f"{CUSTOM_RULE} {cause}"
-    if operation.dropped_at is not None and loss_is_finite:
-        is_own = not library_frames(operation.dropped_at)
-        return f"{UNSAFE_BRANCH if is_own else DROPPED_BY_LIBRARY} {cause}"
+    if operation.dropped_by and loss_is_finite:
+        return f"{UNSAFE_BRANCH if operation.dropped_by == 'user' else DROPPED_BY_LIBRARY} {cause}"
     in_library = any(author(frame.file) == "library" for frame in beneath_user(operation.stack))
     return f"{IN_LIBRARY} {cause}" if in_library and not operation.in_update else cause
 

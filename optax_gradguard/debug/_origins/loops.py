@@ -15,7 +15,7 @@ from optax_gradguard.debug._origins.elements import NAN, Index, find_culprit, fi
 from optax_gradguard.debug._origins.program import Loop
 from optax_gradguard.debug._origins.taint import Rule, Tainted, is_bad, spread
 
-_NO_LIMIT = np.iinfo(np.int32).max
+_NEVER = np.int32(np.iinfo(np.int32).max)
 _MAX_CHANGES = 32
 _HOP = 64
 """The carry is kept every so many steps, so that a nearby step is not reached from the start."""
@@ -62,15 +62,20 @@ def _note_changes(notes: Any, step: jax.Array, carry: list[Any], results: list[A
     return nan, after, changes, used + (after != before).astype(jnp.int32)
 
 
-def _note_first_turn(notes: Any, step: jax.Array, carry: list[Any], results: list[Any]) -> Any:
-    """Notes the first step at which one of some `Targets` turns bad."""
-    found, targets = notes
-    for position, (mask, start) in targets.items():
-        turned = mask & ~jnp.isfinite(results[position])
-        if position < len(carry):
-            turned &= jnp.isfinite(carry[position])
-        found = jnp.where(turned.any() & (step >= start), jnp.minimum(found, step), found)
-    return found, targets
+def _note_turns(notes: Any, step: jax.Array, carry: list[Any], results: list[Any]) -> Any:
+    """Notes, by position, the step at which each element of some results turned bad.
+
+    An element of the carry must have stayed so. For the others, steps before a start do not count.
+    """
+    turns, starts = notes
+
+    def note(position: int, since: jax.Array) -> jax.Array:
+        is_finite = jnp.isfinite(results[position])
+        if position >= len(carry):
+            return jnp.where(is_finite | (step < starts[position]), since, jnp.minimum(since, step))
+        return jnp.where(is_finite, _NEVER, jnp.where(jnp.isfinite(carry[position]), step, since))
+
+    return {position: note(position, since) for position, since in turns.items()}, starts
 
 
 def _spread(loop: Loop, operands: Sequence[Any], start: Any, stop: Any, nan: Any) -> list[Any]:
@@ -100,7 +105,7 @@ class Stepper:
     def length(self, operands: Sequence[Any]) -> int:
         if self.loop.length is not None:
             return self.loop.length
-        return int(self._run_from(operands, 0, _NO_LIMIT)[0])
+        return int(self._run_from(operands, 0, int(_NEVER))[0])
 
     def inputs_at(self, operands: Sequence[Any], step: int) -> list[Any]:
         """What the loop's body takes at a step."""
@@ -108,20 +113,30 @@ class Stepper:
         return [*operands[: self.loop.num_consts], *carry, *slices]
 
     def first_turn(self, operands: Sequence[Any], targets: Targets) -> int | None:
-        """The first step at which one of some results turns bad, if any does."""
-        watched = {i: (jnp.asarray(mask), np.int32(start)) for i, (mask, start) in targets.items()}
-        self._watch = _note_first_turn, (np.int32(_NO_LIMIT), watched)
-        self._carries.clear()
-        end = _NO_LIMIT if self.loop.length is None else self.loop.length
+        """The first step at which one of some results turned bad for good, if any did."""
+        turns = {i: np.full(mask.shape, _NEVER) for i, (mask, _) in targets.items()}
+        starts = {i: np.int32(start) for i, (_, start) in targets.items()}
+        self._watch = _note_turns, (turns, starts)
+        self._switch_to(operands)
+        end = int(_NEVER) if self.loop.length is None else self.loop.length
+        found, near = _NEVER, {}
         for start in range(0, end, _HOP):
             stop = min(start + _HOP, end)
-            reached, carry, _, (found, _) = self._run_from(operands, start, stop)
-            if found < _NO_LIMIT:
-                return int(found)
-            if reached < stop:
+            reached, carry, _, notes = self._run_from(operands, start, stop)
+            self._watch = _note_turns, notes
+            steps = {
+                i: np.min(np.asarray(notes[0][i]), initial=_NEVER, where=targets[i][0])
+                for i in targets
+            }
+            found = min(steps.values())
+            if start <= found < stop:
+                near = dict(self._carries)
+            # What a step has put out stays bad, so there is no need to go on.
+            if reached < stop or any(steps[i] == found < stop for i in steps if i >= len(carry)):
                 break
             self._keep(stop, carry)
-        return None
+        self._carries = near
+        return None if found == _NEVER else int(found)
 
     def rewind(
         self, operands: Sequence[Any], step: int, position: int, index: Index, nan: bool

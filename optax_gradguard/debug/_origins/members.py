@@ -11,8 +11,7 @@ def member_of(birth: Birth, program: Program) -> tuple[int, ...]:
     A program does not say which axis of an array is a `vmap`'s. But members never mix, so it is
     the one whose size and index every element on the trail shares.
     """
-    computed = [e for e in birth.trail if e.slot in e.replay.program.producers]
-    if not computed:
+    if not (computed := birth.computed):
         return ()
     gradient = [op for route in program.walk() if is_transposed(op := route[-1][1])]
     count = min(map(outer_vmaps, [computed[-1].producer, *(gradient or [computed[0].producer])]))

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard.debug._origins.elements import ELEMENTWISE, Index, regions
 from optax_gradguard.debug._origins.program import Op
-from optax_gradguard.debug._origins.roles import is_differentiated, is_transposed
+from optax_gradguard.debug._origins.roles import is_training_loop
 from optax_gradguard.debug._origins.search import Element
 from optax_gradguard.debug._origins.sites import Path, site_of
 from optax_gradguard.debug._origins.source import Frame, is_users_own, library_functions, stack_of
@@ -36,8 +36,8 @@ class Operation:
     """Whether `value` came out of this operation's derivative."""
     in_custom_rule: bool = False
     """Whether it is part of a differentiation rule that the user wrote."""
-    dropped_at: tuple[Frame, ...] | None = None
-    """If its own result is bad and a `where` then drops that, the calls that led to the `where`."""
+    dropped_by: Literal["user", "library"] | None = None
+    """If its own result is bad and a `where` then drops that, whose `where` it is."""
 
     @property
     def is_bad(self) -> bool:
@@ -72,10 +72,7 @@ def _counts(loop: Op, sites: Sequence[Path]) -> bool:
     site = site_of(loop.path) if sites else None
     if site is not None:
         return is_users_own(sites[site]) and is_users_own(loop.path)
-    if is_users_own(loop.path):
-        return True
-    inner = (route[-1][1] for route in loop.bodies[0].walk())
-    return loop.name == "scan" and not is_differentiated(loop) and any(map(is_transposed, inner))
+    return is_users_own(loop.path) or (loop.name == "scan" and is_training_loop(loop))
 
 
 def _operands_at(op: Op, operands: Sequence[Any], index: Index) -> tuple[Any, ...]:

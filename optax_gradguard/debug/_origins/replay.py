@@ -50,7 +50,7 @@ class Replay:
         known: dict[int, Any] | None = None,
         fused: bool = False,
     ) -> None:
-        self.program, self.inputs, self.entry, self._fused = program, inputs, entry, fused
+        self.program, self.inputs, self.entry, self.fused = program, inputs, entry, fused
         self._given = known or {}
         self._entered: dict[tuple[Op, int], Replay] = {}
         self.route: tuple[tuple[Op, int], ...] = ()
@@ -63,16 +63,18 @@ class Replay:
 
     @functools.cached_property
     def _known(self) -> dict[int, Any]:
-        if not self._fused:
+        if not self.fused:
             return self._given
         # A product that had to be stored could not be fused with the sum that reads it.
         slots = [slot for op in self.program.ops if op.name != "mul" for slot in op.outputs]
         return run_compiled(self.program, self.inputs, slots) | self._given
 
     def run(self, op: Op, operands: Sequence[Any]) -> list[Any]:
-        if op.outputs and all(slot in self._known for slot in op.outputs):
-            return [self._known[slot] for slot in op.outputs]
-        return op.run(operands)
+        return [self._known[slot] for slot in op.outputs] if self.is_given(op) else op.run(operands)
+
+    def is_given(self, op: Op) -> bool:
+        """Whether the results of an operation come from a compiled run."""
+        return bool(op.outputs) and all(slot in self._known for slot in op.outputs)
 
     @functools.cached_property
     def trail(self) -> Trail:
@@ -104,7 +106,7 @@ class Replay:
                 body, inputs = op.loop.step, self.stepper(op).inputs_at(operands, step)
             else:
                 body, inputs = op.bodies[int(operands[0])], operands[1:]
-            replay = Replay(body, inputs, Entry(self, op, step), fused=self._fused)
+            replay = Replay(body, inputs, Entry(self, op, step), fused=self.fused)
             self._entered[op, step] = replay
         return self._entered[op, step]
 

@@ -84,7 +84,9 @@ def report(
         )
     if birth.given is None:
         assert operation is not None
-        hint = hints.for_operation(operation, birth.from_constant_inf, loss_is_finite)
+        hint = hints.for_operation(
+            operation, birth.from_constant_inf, loss_is_finite, birth.trail[-1].replay.fused
+        )
         return dataclasses.replace(origin, hint=hint)
 
     replay, slot, index = birth.given

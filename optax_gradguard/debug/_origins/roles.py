@@ -5,7 +5,13 @@ import re
 from optax_gradguard._jax.jaxprs import scopes_of
 from optax_gradguard.debug._origins.elements import ELEMENTWISE
 from optax_gradguard.debug._origins.program import Op, Program
-from optax_gradguard.debug._origins.source import Frame, author, is_in_package, stack_of
+from optax_gradguard.debug._origins.source import (
+    Frame,
+    author,
+    is_in_package,
+    jax_functions,
+    stack_of,
+)
 
 _UPDATES = frozenset({"update", "update_fn", "apply_updates", "incremental_update"})
 _IN_UPDATE_RULES = ELEMENTWISE | {"broadcast_in_dim", "reduce_sum", "reduce_max", "reshape"}
@@ -22,9 +28,20 @@ def is_transposed(op: Op) -> bool:
     return scopes.rfind("transpose(") > scopes.rfind("rematted_computation")
 
 
+def is_training_loop(op: Op) -> bool:
+    """Whether each iteration of a loop takes a gradient."""
+    inner = (route[-1][1] for body in op.bodies for route in body.walk())
+    return op.loop is not None and not is_differentiated(op) and any(map(is_transposed, inner))
+
+
 def outer_vmaps(op: Op) -> int:
     """How many `vmap`s enclose an operation, outside any differentiation."""
     return re.split(r"jvp\(|transpose\(", scopes_of(op.path))[0].count("vmap(")
+
+
+def is_inside_jax_function(select: Op) -> bool:
+    """Whether a select is part of a function such as `jnp.var`, and not one that was asked for."""
+    return bool(jax_functions(select.path) - {"where", "select", "piecewise"})
 
 
 def is_update(op: Op, program: Program) -> bool:

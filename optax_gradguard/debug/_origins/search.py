@@ -53,6 +53,11 @@ class Birth(NamedTuple):
     trail: tuple[Element, ...] = ()
     """The elements that led here, from the start."""
 
+    @property
+    def computed(self) -> list[Element]:
+        """Those of the trail that an operation made."""
+        return [e for e in self.trail if e.slot in e.replay.program.producers]
+
 
 def find_birth(start: Element, is_mask: Callable[[int], bool]) -> Birth:
     """Follows a NaN to where it was made, and on through the Inf, if any, that it was made from.
@@ -89,6 +94,8 @@ def find_birth(start: Element, is_mask: Callable[[int], bool]) -> Birth:
             pending.append((_step_in(element), reader, trail))
         else:
             parents = _bad_parents(element)
+            if not parents and not (replay.fused or _is_bad_by_itself(element)):
+                raise NotReproduced
             if not parents:
                 return Birth(element, trail=trail)
             if element.mark == NAN and parents[0].mark != NAN:
@@ -98,6 +105,15 @@ def find_birth(start: Element, is_mask: Callable[[int], bool]) -> Birth:
             pending += [(parent, reader, trail) for parent in reversed(parents)]
     assert constant is not None
     return constant
+
+
+def _is_bad_by_itself(element: Element) -> bool:
+    """False if an element is bad only in a compiled run that the replay has taken it from."""
+    replay, slot, index = element
+    op = element.producer
+    if not replay.is_given(op):
+        return True
+    return not np.isfinite(np.asarray(op.run(replay.operands(op))[op.outputs.index(slot)])[index])
 
 
 def _only_lines_up(element: Element, reader: Element) -> bool:

@@ -10,13 +10,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType
 from typing import Literal, NamedTuple
 
+from optax_gradguard._jax import jaxprs
 from optax_gradguard._jax.jaxprs import Equation
 
 Author = Literal["jax", "python", "ours", "framework", "library", "user"]
 """Whose code a file is. A library is any other installed package."""
 
 _FRAMEWORKS = ("flax", "equinox", "optax", "haiku", "jaxtyping", "chex")
-_SEARCH_DIRECTORY = os.path.dirname(__file__) + os.sep
+_THE_SEARCH = (os.path.dirname(__file__) + os.sep, jaxprs.__file__)
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/](([^\\/]+).*)")
 _JAX_FUNCTIONS = re.compile(r"[\\/]jax[\\/](.*[\\/])?(numpy|scipy|nn|random|ode|solves)\b")
 _MACHINERY = ("jax", "python")
@@ -46,7 +47,7 @@ def _calls(eqn: Equation) -> list[tuple[CodeType, int]]:
     def is_within_trace(call: tuple[CodeType, int]) -> bool:
         # JAX caches traces, so the frames beyond the start of this one may be another caller's.
         code = call[0]
-        return code.co_name not in _TRACING and not code.co_filename.startswith(_SEARCH_DIRECTORY)
+        return code.co_name not in _TRACING and not code.co_filename.startswith(_THE_SEARCH)
 
     traceback = eqn.source_info.traceback
     calls = zip(*traceback.raw_frames(), strict=True) if traceback else ()

@@ -20,6 +20,7 @@ from optax_gradguard.debug._origins.reporting import (
     plain_settings,
     report,
 )
+from optax_gradguard.debug._origins.roles import is_transposed
 from optax_gradguard.debug._origins.search import Birth, find_birth
 from optax_gradguard.debug._origins.shards import outside_mesh, unshard
 from optax_gradguard.debug._origins.source import is_ours
@@ -78,8 +79,9 @@ def find_step_origin(step_fn: Callable[..., Any], *args: Any) -> NanOrigin | Non
                     return None
                 birth, masks = found
                 operation = birth.result and describe_in_step(birth.result, replay)
+                in_gradient = any(is_transposed(e.producer) for e in birth.computed)
                 return dataclasses.replace(
-                    report(birth, operation, call, caller, loss_is_finite=True),
+                    report(birth, operation, call, caller, loss_is_finite=in_gradient),
                     member=member_of(birth, program),
                     affected=faults.names(call.result_names, masks),
                     _of_step=True,

@@ -1,6 +1,7 @@
 """From an element of a gradient to its twin: the element of the loss that it stems from."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -8,9 +9,9 @@ from optax_gradguard._jax.primitives import pull_back
 from optax_gradguard.debug._origins.elements import Index, mark, shape_of
 from optax_gradguard.debug._origins.program import Op, Program
 from optax_gradguard.debug._origins.replay import Replay
-from optax_gradguard.debug._origins.roles import is_transposed
+from optax_gradguard.debug._origins.roles import is_inside_jax_function, is_transposed
 from optax_gradguard.debug._origins.search import Element
-from optax_gradguard.debug._origins.source import Frame, stack_of
+from optax_gradguard.debug._origins.source import library_frames, stack_of
 
 Route = Sequence[tuple[Program, Op]]
 Key = Callable[[Op], Hashable]
@@ -69,8 +70,8 @@ def _is_singular(element: Element) -> bool:
     return any(mark(slope) is not None for slope in slopes)
 
 
-def dropped_at(element: Element) -> tuple[Frame, ...] | None:
-    """The calls that led to a `where` which drops a bad value of the loss, if one does."""
+def dropped_by(element: Element) -> Literal["user", "library"] | None:
+    """Whose `where` drops a bad value of the loss, if any does."""
     replay, reached = element.replay, {element.slot}
     while True:
         marks = replay.trail.marks
@@ -80,7 +81,8 @@ def dropped_at(element: Element) -> tuple[Frame, ...] | None:
                 left = np.count_nonzero(marks.get(op.outputs[0], 0)) if op.outputs else 0
                 cases = [slot for slot in read if slot in op.inputs[1:]]
                 if op.name == "select_n" and any(left < np.count_nonzero(marks[s]) for s in cases):
-                    return tuple(stack_of(op.path))
+                    in_library = library_frames(stack_of(op.path)) or is_inside_jax_function(op)
+                    return "library" if in_library else "user"
                 reached.update(op.outputs)
         if replay.entry is None:
             return None
