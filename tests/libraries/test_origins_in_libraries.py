@@ -56,8 +56,21 @@ def relax(rate, solver, dt0=5.0, **options):
 @pytest.mark.parametrize("solver", [diffrax.Tsit5(), diffrax.Kvaerno3()], ids=["Tsit5", "Kvaerno3"])
 def test_a_rejected_step_of_diffrax_overflows(find, solver):
     origin = checked(find(lambda rate: relax(rate, solver), jnp.float32(200)))
-    assert origin.iterations == ()
+    assert origin.iterations == () and origin.hint.startswith(hints.DROPPED_BY_LIBRARY)
     assert [frame.function for frame in origin.frames] == ["<lambda>", "relax", "field"]
+
+
+@both
+def test_a_norm_at_zero_in_a_vector_field(find):
+    def drag(t, velocity, factor):
+        return 1 - factor * jnp.linalg.norm(velocity) * velocity  # origin
+
+    def loss_fn(start, factor):
+        term = diffrax.ODETerm(drag)
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, start, factor).ys.sum()
+
+    origin = checked(find(loss_fn, jnp.zeros(2), 0.1))
+    assert (origin.phase, origin.hint, origin.iterations) == ("backward", hints.NORM_AT_ZERO, ())
 
 
 @both

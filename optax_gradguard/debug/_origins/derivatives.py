@@ -56,15 +56,17 @@ def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) 
             twin = find_singular_twin(element, loss, alike, _site)
         if twin:
             return _as_derivative(twin, seen)
+    is_custom = bool(outer) and has_custom_rule(outer[-1])
+    if is_custom and not is_users_own(outer) and user_frames(seen.stack):
+        # A library's rule, such as a solver's, differentiates the user's function by itself.
+        seen = dataclasses.replace(describe_in_step(element), iterations=seen.iterations)
+    else:
+        seen = dataclasses.replace(seen, backward=True)
     stack = stack_of(outer)
     inner = [frame for frame in seen.stack if frame not in stack]
-    seen = dataclasses.replace(
-        seen,
-        stack=(*stack, *inner),
-        functions=seen.functions | library_functions(outer),
-        backward=True,
-    )
-    if not outer or not has_custom_rule(outer[-1]) or not is_users_own(outer):
+    functions = seen.functions | library_functions(outer)
+    seen = dataclasses.replace(seen, stack=(*stack, *inner), functions=functions)
+    if not is_custom or not is_users_own(outer):
         return seen
     frames = user_frames(stack)
     own_body = any(user_frames(stack_of(route[-1][1].path)) != frames for route in routes)
@@ -72,9 +74,9 @@ def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) 
     return _in_rule(seen, element, outer) if is_own else seen
 
 
-def describe_in_step(element: Element, step: Replay) -> Operation:
+def describe_in_step(element: Element) -> Operation:
     """For a program that holds the loss, its gradient and the optimizer."""
-    op, seen = element.producer, describe(element)
+    op, seen, step = element.producer, describe(element), element.replay.root
     in_update = is_update(op, element.replay.program)
     routes = step.program.walk(written=True)
     earlier = itertools.takewhile(lambda route: route[-1][1] is not op, routes)

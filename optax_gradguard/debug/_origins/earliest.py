@@ -51,7 +51,7 @@ def _in_loop(replay: Replay, op: Op, bad: Masks) -> Element | None:
     assert loop is not None
     targets = {}
     for position, slot in enumerate(op.outputs):
-        # Another loop may put one NaN in the place of another, which only a trail from its end shows.
+        # In other loops, one NaN may take another's place, which only a trail from the end shows.
         if slot in bad and position < loop.num_carry and trains:
             targets[position] = bad[slot], 0
         elif slot in bad and position >= loop.num_carry:

@@ -79,8 +79,8 @@ MASKED_SOFTMAX = (
     "computes -inf - (-inf). Mask with a large finite number, such as jnp.finfo(dtype).min / 2."
 )
 HUGE_SCORES = (
-    "The scores of this softmax are so large that their rounding error alone is beyond the range of "
-    "exp. Keep them small: normalise what they are made from, or cap them, as in "
+    "The scores of this softmax are so large that their rounding error alone is beyond the range "
+    "of exp. Keep them small: normalise what they are made from, or cap them, as in "
     "50 * jnp.tanh(scores / 50)."
 )
 CONSTANT_INF = (

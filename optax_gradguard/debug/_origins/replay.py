@@ -55,6 +55,7 @@ class Replay:
         self._entered: dict[tuple[Op, int], Replay] = {}
         self.route: tuple[tuple[Op, int], ...] = ()
         """The loops and branches around this run, outermost first, each with its step."""
+        self.root: Replay = entry.replay.root if entry else self
         self._steppers: dict[Op, Stepper] = {}
         if entry:
             self.route = (*entry.replay.route, (entry.op, entry.step))

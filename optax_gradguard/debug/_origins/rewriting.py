@@ -36,8 +36,9 @@ class Rewriter:
         name, params = eqn.primitive.name, eqn.params
         own = [x for x in operands if isinstance(x, Cell)]
         cells = list(dict.fromkeys([*self._cells, *own]))
+        call = as_call(eqn, operands)
         with at_source(eqn, nested=False):
-            if call := as_call(eqn, operands):
+            if call:
                 run = _carrying(cells, lambda: self.evaluate(call[0], *call[1]))
                 return _unload(cells, named_call(run, params.get("name", name))(_values(cells)))
             if name == "scan":

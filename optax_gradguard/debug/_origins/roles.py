@@ -23,9 +23,12 @@ def is_differentiated(op: Op) -> bool:
 
 
 def is_transposed(op: Op) -> bool:
-    """Whether an operation carries a gradient back. What `checkpoint` computes again does not."""
-    scopes = scopes_of(op.path)
-    return scopes.rfind("transpose(") > scopes.rfind("rematted_computation")
+    """Whether an operation carries a gradient back. What that computes again does not."""
+    again = "rematted_computation"
+    scopes = [
+        x for x in scopes_of(op.path).split("/") if re.search(rf"jvp\(|transpose\(|{again}", x)
+    ]
+    return bool(scopes) and "transpose(" in scopes[-1] and again not in scopes[-1]
 
 
 def is_training_loop(op: Op) -> bool:

@@ -78,7 +78,7 @@ def find_step_origin(step_fn: Callable[..., Any], *args: Any) -> NanOrigin | Non
                 if (found := faults.first(replay, call.is_mask)) is None:
                     return None
                 birth, masks = found
-                operation = birth.result and describe_in_step(birth.result, replay)
+                operation = birth.result and describe_in_step(birth.result)
                 in_gradient = any(is_transposed(e.producer) for e in birth.computed)
                 return dataclasses.replace(
                     report(birth, operation, call, caller, loss_is_finite=in_gradient),

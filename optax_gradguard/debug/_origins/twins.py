@@ -11,7 +11,7 @@ from optax_gradguard.debug._origins.program import Op, Program
 from optax_gradguard.debug._origins.replay import Replay
 from optax_gradguard.debug._origins.roles import is_inside_jax_function, is_transposed
 from optax_gradguard.debug._origins.search import Element
-from optax_gradguard.debug._origins.source import library_frames, stack_of
+from optax_gradguard.debug._origins.source import stack_of, user_frames, writer_of
 
 Route = Sequence[tuple[Program, Op]]
 Key = Callable[[Op], Hashable]
@@ -81,8 +81,8 @@ def dropped_by(element: Element) -> Literal["user", "library"] | None:
                 left = np.count_nonzero(marks.get(op.outputs[0], 0)) if op.outputs else 0
                 cases = [slot for slot in read if slot in op.inputs[1:]]
                 if op.name == "select_n" and any(left < np.count_nonzero(marks[s]) for s in cases):
-                    in_library = library_frames(stack_of(op.path)) or is_inside_jax_function(op)
-                    return "library" if in_library else "user"
+                    is_own = writer_of(op.path) in user_frames(stack_of(op.path))
+                    return "user" if is_own and not is_inside_jax_function(op) else "library"
                 reached.update(op.outputs)
         if replay.entry is None:
             return None
