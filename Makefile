@@ -58,7 +58,8 @@ bench-diagnose: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.diagnose
 
 bench-more: $(VENV)/has-test
-	for name in sharding element_stats nan_speed nan_tools nan_observe report_page record; do \
+	for name in sharding element_stats nan_speed step_speed nan_tools nan_observe capture \
+		bad_examples report_page record; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 test-loggers: $(VENV)/has-loggers

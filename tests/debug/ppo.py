@@ -46,7 +46,8 @@ def train(tx, iterations, key, empty_at):
 
     def iteration(state, number):
         params, opt_state, position, key = state
-        key, subkey = jax.random.split(key)
+        key, subkey, push = jax.random.split(key, 3)
+        position += jax.random.normal(push, position.shape)
         position, samples = rollout(params, position, subkey)
 
         def epoch(state, _):

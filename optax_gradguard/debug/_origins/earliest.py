@@ -1,10 +1,12 @@
 """Chooses where a search starts: at the bad element of a result that turned bad first."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from optax_gradguard.debug._origins.elements import NAN, first, shape_of
 from optax_gradguard.debug._origins.program import Op
-from optax_gradguard.debug._origins.replay import Replay
+from optax_gradguard.debug._origins.replay import Replay, Trail
 from optax_gradguard.debug._origins.roles import is_training_loop
 from optax_gradguard.debug._origins.search import Element, NotReproduced
 
@@ -13,16 +15,22 @@ Masks = dict[int, np.ndarray]
 
 
 def earliest(replay: Replay, wanted: Masks) -> Element:
-    """Of some bad elements, the oldest. In a loop, that is the one of the earliest iteration."""
-    marks, age = replay.trail.marks, replay.trail.age
-    bad: Masks = {}
+    """Of some bad elements, the first to be computed. In a loop, that of the earliest iteration."""
+    sources: Masks = {}
     for slot, mask in wanted.items():
         slot, mask = _before_reshaping(replay, slot, mask)
-        if slot in marks and (mask := mask & (marks[slot] != 0)).any():
-            bad[slot] = bad.get(slot, False) | mask
+        sources[slot] = sources.get(slot, False) | mask
+
+    def among(slots: Iterable[int], trail: Trail) -> Masks:
+        marked = (slot for slot in slots if slot in sources and slot in trail.marks)
+        return {s: mask for s in marked if (mask := sources[s] & (trail.marks[s] != 0)).any()}
+
+    trail = replay.run_until(lambda op, trail: bool(among(op.outputs, trail)))
+    marks, bad = trail.marks, among(sources, trail)
     if not bad:
         raise NotReproduced
-    slot = min(bad, key=lambda slot: (age[slot], slot))
+    # An input or a constant that is returned as it is comes last: it is no fault.
+    slot = min(bad, key=lambda slot: (slot not in replay.program.producers, slot))
     op = replay.program.producers.get(slot)
     if op is not None and op.loop and (inner := _in_loop(replay, op, bad)):
         return inner
@@ -63,9 +71,8 @@ def _in_loop(replay: Replay, op: Op, bad: Masks) -> Element | None:
     inner = replay.enter(op, step)
     wanted: Masks = {}
     for position, (mask, start) in targets.items():
-        before = inner.trail.marks.get(loop.num_consts + position)
-        if position < loop.num_carry and before is not None:
-            mask = mask & (before == 0)
+        if position < loop.num_carry:
+            mask = mask & np.isfinite(np.asarray(inner.inputs[loop.num_consts + position]))
         if start <= step:
             slot = inner.program.outputs[position]
             wanted[slot] = wanted.get(slot, False) | mask

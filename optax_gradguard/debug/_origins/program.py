@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -94,13 +94,17 @@ class Program:
         inputs: Sequence[Any],
         apply: Callable[[Op, list[Any]], Sequence[Any]] = Op.run,
         outputs: Sequence[int] | None = None,
+        given: Mapping[int, Any] = {},
     ) -> list[Any]:
-        """Computes the outputs, or other slots, and frees each value after its last use."""
+        """Computes the outputs, or other slots, and frees each value after its last use.
+
+        What is needed only for the slots whose values are `given` is not computed.
+        """
         outputs = self.outputs if outputs is None else outputs
-        ops = self._needed_for(outputs)
+        ops = self._needed_for(outputs, given)
         last_use: dict[int, Op | None] = {s: op for op in ops for s in op.outputs + op.inputs}
         last_use.update(dict.fromkeys(outputs))
-        values = self.constants | dict(enumerate(inputs))
+        values = self.constants | dict(enumerate(inputs)) | dict(given)
         for op in ops:
             values.update(zip(op.outputs, apply(op, [values[s] for s in op.inputs]), strict=True))
             for slot in {s for s in op.inputs + op.outputs if last_use[s] is op}:
@@ -114,10 +118,10 @@ class Program:
             for body in op.bodies:
                 yield from (((self, op), *route) for route in body.walk(written))
 
-    def _needed_for(self, outputs: Sequence[int]) -> list[Op]:
-        needed, ops = set(outputs), []
+    def _needed_for(self, outputs: Sequence[int], given: Iterable[int] = ()) -> list[Op]:
+        needed, ops, given = set(outputs), [], set(given)
         for op in reversed(self.written):
-            if op.has_effects or needed.intersection(op.outputs):
+            if op.has_effects or needed.intersection(op.outputs) - given:
                 needed.update(op.inputs)
                 ops.append(op)
         return ops[::-1]

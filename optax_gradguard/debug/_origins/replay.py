@@ -1,7 +1,8 @@
 """Runs a program one operation at a time, and remembers where the bad elements were."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,12 @@ class Trail(NamedTuple):
     """For each slot with marks, how early its oldest bad ancestor was computed."""
     kept: dict[int, Any]
     """The values that it takes to trace a bad element through an operation."""
+    ran: list[Op]
+    """The operations that were run, in order."""
+
+
+class _Enough(Exception):
+    """Ends a run early."""
 
 
 class Replay:
@@ -52,6 +59,7 @@ class Replay:
     ) -> None:
         self.program, self.inputs, self.entry, self.fused = program, inputs, entry, fused
         self._given = known or {}
+        self._trail: Trail | None = None
         self._entered: dict[tuple[Op, int], Replay] = {}
         self.route: tuple[tuple[Op, int], ...] = ()
         """The loops and branches around this run, outermost first, each with its step."""
@@ -77,19 +85,35 @@ class Replay:
         """Whether the results of an operation come from a compiled run."""
         return bool(op.outputs) and all(slot in self._known for slot in op.outputs)
 
-    @functools.cached_property
+    @property
     def trail(self) -> Trail:
-        trail = Trail({}, {}, self._kept)
+        """That of the whole program, unless `run_until` has stopped earlier."""
+        if self._trail is None:
+            self._trail = self.run_until(lambda op, trail: False)
+        return self._trail
+
+    def run_until(self, is_enough: Callable[[Op, Trail], bool]) -> Trail:
+        """Lays the trail up to an operation. A search that starts there needs no more."""
+        trail = self._trail = Trail({}, {}, self._kept, [])
         for slot, value in (self.program.constants | dict(enumerate(self.inputs))).items():
             if (marks := mark(value)) is not None:
                 trail.marks[slot], trail.age[slot] = marks, 0
-        self.program.evaluate(self.inputs, functools.partial(self._run_and_mark, trail))
+
+        def apply(op: Op, operands: list[Any]) -> list[Any]:
+            results = self._run_and_mark(trail, op, operands)
+            if is_enough(op, trail):
+                raise _Enough
+            return results
+
+        finite = {slot: value for slot, value in self._given.items() if mark(value) is None}
+        with contextlib.suppress(_Enough):
+            self.program.evaluate(self.inputs, apply, given=finite)
         return trail
 
     def operands(self, op: Op) -> list[Any]:
         """The values that went into an operation, computed again if they were not kept."""
         if any(slot not in self._kept for slot in op.inputs):
-            operands = self.program.evaluate(self.inputs, self.run, op.inputs)
+            operands = self.program.evaluate(self.inputs, self.run, op.inputs, self._given)
             self._kept.update(zip(op.inputs, operands, strict=True))
         return [self._kept[slot] for slot in op.inputs]
 
@@ -113,6 +137,7 @@ class Replay:
 
     def _run_and_mark(self, trail: Trail, op: Op, operands: list[Any]) -> list[Any]:
         results = self.run(op, operands)
+        trail.ran.append(op)
         ages = [trail.age[slot] for slot in op.inputs if slot in trail.age]
         for slot, result in zip(op.outputs, results, strict=True):
             if ages and is_flag(op):

@@ -105,7 +105,8 @@ class _Faults:
         """The birth of the first one that is a fault, and all that may be."""
 
         def search(masks: list[np.ndarray]) -> tuple[Birth, list[np.ndarray]]:
-            wanted = dict(zip(self._program.outputs, masks, strict=True))
+            pairs = zip(self._program.outputs, masks, strict=True)
+            wanted = {slot: mask for slot, mask in pairs if mask.any()}
             return find_birth(earliest(replay, wanted), is_mask), masks
 
         birth, _ = found = search(self.bad)

@@ -11,7 +11,7 @@ from optax_gradguard.debug._origins.program import Op, Program
 from optax_gradguard.debug._origins.replay import Replay
 from optax_gradguard.debug._origins.roles import is_inside_jax_function, is_transposed
 from optax_gradguard.debug._origins.search import Element
-from optax_gradguard.debug._origins.source import stack_of, user_frames, writer_of
+from optax_gradguard.debug._origins.source import is_ours, stack_of, user_frames, writer_of
 
 Route = Sequence[tuple[Program, Op]]
 Key = Callable[[Op], Hashable]
@@ -75,9 +75,9 @@ def dropped_by(element: Element) -> Literal["user", "library"] | None:
     replay, reached = element.replay, {element.slot}
     while True:
         marks = replay.trail.marks
-        for op in replay.program.ops:
+        for op in replay.trail.ran:
             read = [slot for slot in op.inputs if slot in reached and slot in marks]
-            if read and not is_transposed(op):
+            if read and not is_transposed(op) and not is_ours(op.path):
                 left = np.count_nonzero(marks.get(op.outputs[0], 0)) if op.outputs else 0
                 cases = [slot for slot in read if slot in op.inputs[1:]]
                 if op.name == "select_n" and any(left < np.count_nonzero(marks[s]) for s in cases):
