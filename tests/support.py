@@ -49,12 +49,17 @@ def all_finite(tree):
     return all(np.isfinite(np.asarray(x, np.complex128)).all() for x in jax.tree.leaves(tree))
 
 
-def python_blocks(page):
-    """The fenced Python code of a Markdown page, as one program."""
+def python_text(page):
+    """The fenced Python code of a Markdown page."""
     text = (ROOT / page).read_text(encoding="utf-8")
     blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     assert blocks
-    return compile("\n".join(blocks), page, "exec")
+    return "\n".join(blocks)
+
+
+def python_blocks(page):
+    """The same, as one program."""
+    return compile(python_text(page), page, "exec")
 
 
 def start_python(*args, cpu_devices=None, cwd=ROOT):

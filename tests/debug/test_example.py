@@ -1,13 +1,15 @@
 import re
+import runpy
 
 import pytest
 import quaternion_filter
 
-from tests.support import ROOT, python_blocks
+from tests.support import ROOT, python_blocks, python_text
 
 pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
 
+@pytest.mark.sweep
 def test_the_filter_skips_one_step_finds_the_line_and_trains_on(capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
     quaternion_filter.main()
@@ -18,14 +20,19 @@ def test_the_filter_skips_one_step_finds_the_line_and_trains_on(capsys, monkeypa
     assert "at index [3]\n  iteration  137\n" in output
     assert "Skipped 1 of 60 steps" in output
     assert float(output.split()[-1]) < 0.03
-    shown = output[output.index("Inf born") : output.index("\n\nTraining on")]
-    assert shown in (ROOT / "docs/nan.md").read_text(encoding="utf-8")
 
 
-def test_the_code_on_the_docs_page_runs(capsys, monkeypatch, tmp_path):
+def test_the_page_on_nans_shows_what_its_code_prints(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    exec(python_blocks("docs/nan.md"), {})
-    output = capsys.readouterr().out
-    assert "iteration  137" in output
-    assert "2 bad values, at [ 1  2 -1 -1]" in output
+    (tmp_path / "train.py").write_text(python_text("docs/nan.md"))
+    runpy.run_path(str(tmp_path / "train.py"))
+    origin, place = capsys.readouterr().out.rstrip().rsplit("\n", 1)
+    page = (ROOT / "docs/nan.md").read_text(encoding="utf-8")
+    assert f"```text\n{origin}\n```" in page and f"# {place}\n" in page
+
+
+def test_the_code_on_the_page_on_probes_runs(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    exec(python_blocks("docs/probes.md"), {})
+    assert "2 bad values, at [ 1  2 -1 -1]" in capsys.readouterr().out
     assert list(tmp_path.rglob("*.xplane.pb"))
