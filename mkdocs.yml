@@ -12,6 +12,7 @@ nav:
       - reading.md
       - diagnose.md
       - nan.md
+      - capture.md
       - diagnostics.md
       - metrics.md
       - logs.md

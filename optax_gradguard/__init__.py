@@ -36,8 +36,10 @@ from optax_gradguard._transforms.stats import track_grad_stats
 from optax_gradguard._transforms.track import track_grad_norms
 from optax_gradguard.debug import (
     NanOrigin,
+    capture,
     find_nan_origin,
     find_step_origin,
+    load_capture,
     observe_nonfinite,
     profile_call,
 )
@@ -64,6 +66,7 @@ __all__ = [
     "StuckError",
     "TrackState",
     "adaptive",
+    "capture",
     "compute_grad_report",
     "debug",
     "diagnose",
@@ -74,6 +77,7 @@ __all__ = [
     "grad_norms",
     "guard_anomalous_norms",
     "guard_model_state",
+    "load_capture",
     "load_history",
     "metrics",
     "observe_nonfinite",

@@ -1,0 +1,1 @@
+"""Saving the arguments of a step that failed, and loading them again."""

@@ -1,0 +1,86 @@
+"""The host's part: which faults deserve a capture, and saving one without stopping the run."""
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optax_gradguard._storage.captures import Capture, Run
+from optax_gradguard._text.escaping import printable
+from optax_gradguard.debug._capture.faults import HELD, NEW, SKIPS, UPDATES, VALUES, Check
+
+_MOST_FAILED_SAVES = 10
+
+
+class Saver:
+    """Keeps the captures of one wrapped step.
+
+    Attributes:
+        calls: For each file of `run`, what `explain` needs to make that call again.
+        first_failure: Why a save failed before any had succeeded.
+    """
+
+    def __init__(self, directory: Path, limit: int) -> None:
+        self.run, self.limit = Run(directory), limit
+        self.calls: list[Any] = []
+        self.first_failure: str | None = None
+        self._failures = 0
+        self._spoiled: dict[Any, np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.calls) >= self.limit or self._failures >= _MOST_FAILED_SAVES
+
+    def faults(self, check: Check, codes: np.ndarray, member: Any = ()) -> list[int]:
+        """The results that are at fault, leaving out what only follows from an earlier fault.
+
+        Once a step has left a NaN in the params, every later loss and gradient is NaN too.
+        """
+        key = check, member
+        if not np.count_nonzero(codes & NEW):
+            self._spoiled.pop(key, None)
+            return []
+        is_new = codes & NEW > 0
+        measures = np.array([gauge.measure for gauge in check.results])
+        still_spoiled = self._spoiled.get(key, False) & (codes & HELD > 0)
+        self._spoiled[key] = still_spoiled | (is_new & check.is_state & (measures == VALUES))
+        if still_spoiled.any():
+            is_new &= (check.is_state & (measures == VALUES)) | np.isin(measures, (SKIPS, UPDATES))
+        return np.flatnonzero(is_new).tolist()
+
+    def save(self, make: Callable[[], tuple[Capture, Any]]) -> None:
+        """Saves the capture that `make` gives, if there is room, or warns that it could not."""
+        with self._lock:
+            if self.is_full:
+                return
+            try:
+                capture, call = make()
+                self.run.write(capture)
+                self.calls.append(call)
+            except Exception as error:
+                self._failures += 1
+                cause = printable(f"{type(error).__name__}: {error}")
+                if not self.calls:
+                    self.first_failure = self.first_failure or cause
+                if self._failures == 1 or self.is_full:
+                    then = " It will not try again." if self.is_full else ""
+                    warn(f"capture could not save a failed step, and trains on ({cause}).{then}")
+
+
+def summarise(reasons: Sequence[str]) -> str:
+    """The first few reasons, as part of a sentence."""
+    more = f"; and {len(reasons) - 3} more" if len(reasons) > 3 else ""
+    return "; ".join(reasons[:3]) + more
+
+
+def warn(message: str) -> None:
+    """Warns, and never raises, even where warnings are errors."""
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    except RuntimeWarning:
+        print(message, file=sys.stderr)

@@ -1,0 +1,248 @@
+"""The wrapper does what the step does, and saves what went in, however it is called."""
+
+import functools
+import time
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import optax_gradguard as gg
+from optax_gradguard._jax.jaxprs import walk
+from tests.capture.steps import batches, loop, saved_steps, start, step_of
+from tests.support import assert_same_bits
+
+TX = optax.apply_if_finite(optax.sgd(0.01, momentum=0.9), 10)
+STEP = step_of(TX)
+donating = functools.partial(jax.jit, donate_argnums=0)
+
+
+def hidden(step):
+    """A Python function around a jitted one, which could not be traced."""
+
+    def with_python(state, x):
+        state, loss = step(state, x)
+        return state, float(loss)
+
+    return with_python
+
+
+def same(step):
+    return step
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside", "donates"),
+    [
+        pytest.param(same, same, False, marks=pytest.mark.sweep),
+        (jax.jit, same, False),
+        (donating, same, True),
+        (eqx.filter_jit, same, False),
+        (lambda f: eqx.filter_jit(f, donate="all"), same, True),
+        (lambda f: hidden(donating(f)), same, True),
+        (same, jax.jit, False),
+        (same, donating, True),
+    ],
+)
+def test_a_loop_trains_the_same_and_saves_what_went_in(inside, outside, donates, tmp_path):
+    plain, captured = outside(inside(STEP)), gg.capture(inside(STEP), tmp_path)
+    step, first = outside(captured), start(TX)
+    assert_same_bits(loop(step, first, batches(3)), loop(plain, start(TX), batches(3)))
+    assert first[0]["w"].is_deleted() == donates
+    assert len(captured.paths) == 1
+    before = loop(plain, start(TX), batches(3)[:3])
+    assert_same_bits(gg.load_capture(tmp_path, (first, jnp.zeros(2))), (before, batches(3)[3]))
+
+
+@pytest.mark.parametrize("keep", [lambda out: out[0][0]["w"], lambda out: out[1]])
+def test_a_scan_saves_whichever_result_is_kept(keep, tmp_path):
+    captured = gg.capture(STEP, tmp_path)
+
+    def run(body):
+        return jax.jit(lambda: keep(lax.scan(body, start(TX), batches(1, 4))))()
+
+    np.testing.assert_array_equal(run(captured), run(STEP))
+    assert saved_steps(captured, (start(TX), jnp.zeros(2))) == [1, 4]
+
+
+def test_nested_vmaps_save_the_member_that_failed(tmp_path):
+    captured = gg.capture(lambda w, scale, shared: w * jnp.sqrt(scale) + shared, tmp_path)
+    w, scales = jnp.array([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]), jnp.array([1.0, -1.0])
+    w = w.at[1, :2].set(jnp.nan)  # These two members only carry a NaN.
+    inner = jax.vmap(captured, (0, None, None))
+    jax.jit(jax.vmap(inner, (0, 0, None)))(w, scales, jnp.float32(7))
+    assert len(captured.paths) == 1
+    assert [*map(float, gg.load_capture(tmp_path, (0.0, 0.0, 0.0)))] == [6, -1, 7]
+    with pytest.raises(ValueError, match="one member of a `vmap`"):
+        gg.load_capture(tmp_path, (w, scales, 0.0))
+
+
+def test_a_vmap_outside_jit_donates_and_is_traced_once(tmp_path):
+    captured = gg.capture(donating(lambda w, x: w + jnp.log(x)), tmp_path)
+    w = jnp.zeros(2)
+    for x in [[1.0, 1.0], [1.0, np.e], [1.0, -1.0]]:
+        w = jax.vmap(captured)(w, jnp.array(x))
+    np.testing.assert_allclose(gg.load_capture(tmp_path, (0.0, 0.0)), [1, -1], rtol=1e-6)
+    assert [len(form.offers) for _, form in captured._watcher._forms] == [1]
+
+
+def test_a_gradient_passes_through(tmp_path):
+    captured = gg.capture(lambda w: w**3, tmp_path)
+    assert jax.grad(captured)(2.0) == jax.jit(jax.grad(captured))(2.0) == 12
+
+
+def test_keywords_and_static_arguments(tmp_path):
+    def step(w, mode, act, *, rate, repeats):
+        assert mode == "train"
+        return act(jnp.tile(w, repeats))[:2] * rate
+
+    names = ("mode", "act", "repeats")
+    jit = functools.partial(jax.jit, static_argnames=names)
+    for i, (inside, outside) in enumerate([(same, jit), (jit, same), (eqx.filter_jit, same)]):
+        step_fn = outside(gg.capture(inside(step), tmp_path))
+        step_fn(jnp.ones(2), "train", jnp.log, rate=0.5, repeats=2)
+        step_fn(-jnp.ones(2), "train", jnp.log, rate=0.25, repeats=3)
+        like = jnp.ones(2), "", jnp.log, {"rate": 0.0, "repeats": 0}
+        w, mode, act, keywords = gg.load_capture(tmp_path, like)
+        assert (w.tolist(), mode, act) == ([-1, -1], "train", jnp.log)
+        assert keywords == {"rate": 0.25, "repeats": 3}
+        assert len(list(tmp_path.iterdir())) == i + 1
+
+
+def test_a_python_number_that_changes_is_not_compiled_anew(tmp_path):
+    traces = []
+    captured = gg.capture(jax.jit(lambda w, i: traces.append(i) or w / (3 - i) * 1.0), tmp_path)
+    with jax.numpy_dtype_promotion("standard"):
+        for i in range(5):
+            captured(jnp.ones(()), i)
+    assert len(traces) == 1
+    assert gg.load_capture(tmp_path, (0.0, 0)) == (1, 3)
+
+
+@pytest.mark.parametrize("outside", [same, jax.jit])
+def test_every_type_of_leaf_comes_back(outside, tmp_path):
+    dtypes = [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float16, jnp.complex64, jnp.int8, bool]
+    tree = {jnp.dtype(d).name: jnp.array([0, 1]).astype(d) for d in dtypes}
+    tree |= {"empty": jnp.zeros((0, 2)), "weak": jnp.asarray(2.0), "none": None}
+    keys = jax.random.key(1), jax.random.split(jax.random.key(2, impl="rbg"))
+
+    def step(tree, keys):
+        spoiled = {name: tree[name] * jnp.nan for name in ("float8_e4m3fn", "complex64")}
+        return tree | spoiled, (jax.random.fold_in(keys[0], 1), keys[1])
+
+    _, (key, _) = outside(gg.capture(step, tmp_path))(tree, keys)
+    assert key == jax.random.fold_in(keys[0], 1)
+    saved, saved_keys = gg.load_capture(tmp_path, jax.eval_shape(lambda: (tree, keys)))
+    assert_same_bits(saved, tree)
+    assert saved["weak"].weak_type
+    assert all((a == b).all() for a, b in zip(saved_keys, keys, strict=True))
+
+
+def test_a_batch_that_the_loader_overwrites_is_saved_as_it_was(tmp_path):
+    def step(x):
+        result = np.where(x > 0, x, np.nan).sum()
+        x[:] = 9
+        return result
+
+    gg.capture(step, tmp_path)(np.array([1.0, -1.0]))
+    (x,) = gg.load_capture(tmp_path, (np.zeros(2),))
+    assert (x.tolist(), x.dtype) == ([1, -1], np.float64)
+
+
+def test_a_step_that_begins_to_donate_trains_on(tmp_path):
+    def add(w, x):
+        return w + jnp.log(x)
+
+    steps = [jax.jit(add), donating(add)]
+    captured = gg.capture(lambda w, x, which: steps[which](w, x), tmp_path)
+    w = captured(captured(jnp.zeros(()), 1.0, 0), 1.0, 0)
+    with pytest.warns(RuntimeWarning, match="could not save"):
+        captured(w, -1.0, 1)
+        assert not captured.paths
+    captured(jnp.ones(()), -2.0, 1)
+    assert gg.load_capture(tmp_path, (0.0, 0.0, 0)) == (1, -2, 1)
+
+
+def test_a_ref_is_saved_as_it_went_in(tmp_path):
+    if not hasattr(jax, "new_ref"):
+        pytest.skip("This JAX has no refs.")
+
+    def step(ref, x):
+        ref[...] += jnp.log(x)
+
+    for outside in (same, jax.jit):
+        ref, captured = jax.new_ref(jnp.ones(())), gg.capture(jax.jit(step), tmp_path)
+        for x in (1.0, -1.0, 1.0):
+            outside(captured)(ref, x)
+        assert len(captured.paths) == 1
+        saved, x = gg.load_capture(tmp_path, (ref, 0.0))
+        assert (saved[...], x) == (1, -1)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("inside", [True, False])
+def test_an_nnx_step_that_changes_its_arguments(inside, tmp_path):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda m: m(jnp.sqrt(x)).sum())(model))
+
+    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
+    captured = gg.capture(nnx.jit(step) if inside else step, tmp_path)
+    step_fn = captured if inside else nnx.jit(captured)
+    for x in batches(2, steps=4):
+        step_fn(model, optimizer, x)
+    assert optimizer.step[...] == 4
+    assert len(captured.paths) == 1
+    old, old_optimizer, x = gg.load_capture(tmp_path, (model, optimizer, x))
+    assert (old.bias[...].tolist(), old_optimizer.step[...], x[0]) == ([-1], 2, 3)
+    assert np.isfinite(old.kernel[...]).all()
+    assert np.isnan(model.kernel[...]).any()
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_train_state_loads_like_its_first_value(tmp_path):
+    train_state = pytest.importorskip("flax.training.train_state")
+    first = train_state.TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=TX)
+    step = jax.jit(lambda state, x: (state.apply_gradients(grads={"w": jnp.sqrt(x)}), None))
+    loop(gg.capture(step, tmp_path), first, batches(2))
+    state, _ = gg.load_capture(tmp_path, (first, jnp.zeros(2)))
+    assert state.step == 2
+
+
+def test_an_error_of_the_step_passes_through(tmp_path):
+    with pytest.raises(KeyError, match="missing"):
+        gg.capture(jax.jit(lambda state: state["missing"]), tmp_path)({})
+
+
+def test_the_last_step_of_a_loop_is_saved_without_another_call(tmp_path):
+    slow = jax.jit(lambda x: jnp.log(lax.fori_loop(0, 20, lambda _, y: y @ y, x) - x[0, 1]))
+    captured = gg.capture(slow, tmp_path)
+    captured(jnp.full((256, 256), 1 / 256).at[0, 1].set(0))
+    captured(jnp.zeros((256, 256)))
+    deadline = time.monotonic() + 60
+    while not list(tmp_path.glob("*.npz")) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert [path.name for path in tmp_path.iterdir()] == ["run1-capture0.npz"]
+
+
+def test_only_a_branch_calls_the_host_and_dispatch_stays_fast(tmp_path):
+    captured = jax.jit(gg.capture(STEP, tmp_path))
+    jaxpr = captured.trace(start(TX), jnp.ones(2)).jaxpr
+    branches = [
+        inner
+        for body in walk(jaxpr)
+        for eqn in body.eqns
+        if eqn.primitive.name == "cond"
+        for branch in eqn.params["branches"]
+        for inner in walk(branch)
+    ]
+    callers = [b for b in walk(jaxpr) if any("callback" in e.primitive.name for e in b.eqns)]
+    assert len(callers) == 2
+    assert all(any(caller is branch for branch in branches) for caller in callers)
+    assert bool(jaxpr.effects) == (jax.device_count() > 1)

@@ -1,0 +1,166 @@
+"""Which steps are saved."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import lax
+
+import optax_gradguard as gg
+from optax_gradguard._storage.captures import read_capture
+from optax_gradguard.debug._capture import faults
+from tests.capture.steps import batches, loop, saved_steps, start, step_of
+
+SGD = optax.sgd(0.01)
+
+
+def looped(step, state, xs, directory, **options):
+    captured = gg.capture(jax.jit(step), directory, **options)
+    loop(captured, state, xs)
+    return captured
+
+
+def scanned(step, state, xs, directory, **options):
+    captured = gg.capture(step, directory, **options)
+    lax.scan(captured, state, xs)
+    return captured
+
+
+both = pytest.mark.parametrize("run", [looped, scanned])
+
+
+def without_loss(step):
+    return lambda state, x: (step(state, x)[0], None)
+
+
+def nan_updates():
+    """Makes a NaN from finite gradients, for the batches after the fourth."""
+    return optax.scale_by_schedule(lambda count: jnp.where(count == 4, jnp.nan, -0.01))
+
+
+@pytest.mark.parametrize(
+    ("make", "xs", "reason"),
+    [
+        (lambda: gg.guard_anomalous_norms(SGD, history=2), batches(4), "a skip by result[0][1]"),
+        (lambda: gg.stabilize(nan_updates(), history=2), batches(), "from the optimizer"),
+        (lambda: optax.apply_if_finite(SGD, 9), batches(4), "a skip by result[0][1]"),
+        (lambda: optax.chain(gg.track_grad_norms(), optax.zero_nans()), batches(4), "measured"),
+        pytest.param(
+            lambda: gg.stabilize(SGD, rollback=True), batches(4), "a skip", marks=pytest.mark.sweep
+        ),
+    ],
+)
+def test_a_state_tells_of_a_fault_that_no_other_result_shows(make, xs, reason, tmp_path):
+    tx = make()
+    captured = looped(without_loss(step_of(tx)), start(tx), xs, tmp_path)
+    assert saved_steps(captured, (start(tx), xs[0])) == [4]
+    assert reason in " ".join(read_capture(captured.paths[0]).reasons)
+
+
+@pytest.mark.sweep
+def test_a_guard_inside_a_stream(tmp_path):
+    with gg.writers.JsonlWriter(tmp_path / "run.jsonl") as writer:
+        tx = gg.writers.stream(gg.guard_anomalous_norms(SGD), writer)
+        captured = scanned(without_loss(step_of(tx)), start(tx), batches(2), tmp_path)
+    assert saved_steps(captured, (start(tx), jnp.zeros(2))) == [2]
+    assert len(gg.load_history(tmp_path / "run.jsonl")) == 6
+
+
+def test_a_skip_counts_once_even_if_more_updates_follow_or_none(tmp_path):
+    guard, old = gg.guard_model_state(max_norm=None), {"mean": jnp.zeros(2)}
+
+    def step(state, x):
+        def update(guard_state):
+            means = jnp.stack([jnp.sqrt(x), jnp.ones(2)])
+            each = lambda s, mean: (guard.update({"mean": mean}, s, old)[1], None)  # noqa: E731
+            return lax.scan(each, guard_state, means)[0]
+
+        return {"stats": lax.cond(x[0] < 4, update, lambda s: s, state["stats"])}, None
+
+    state = {"stats": guard.init(old)}
+    captured = looped(step, state, batches(2), tmp_path)
+    assert saved_steps(captured, (state, jnp.zeros(2))) == [2]
+
+
+@both
+def test_a_nan_that_stays_in_the_params_is_saved_once(run, tmp_path):
+    tx = optax.chain(gg.track_grad_norms(), SGD)
+    captured = run(step_of(tx), start(tx), batches(1), tmp_path)
+    assert saved_steps(captured, (start(tx), jnp.zeros(2))) == [1]
+
+
+def carrying(state, x):
+    ring = jnp.roll(state["ring"], 1).at[0].set(x[0])
+    new = {"ring": ring, "bounds": state["bounds"] * 2, "stale": state["stale"] + 1}
+    return new, {"loss": jnp.sqrt(x).sum(), "bounds": new["bounds"] + 1}
+
+
+CARRIED = {"ring": jnp.full(8, jnp.nan), "bounds": jnp.array([0, jnp.inf]), "stale": jnp.nan}
+
+
+@both
+@pytest.mark.parametrize("bad", [(), (2, 3)])
+def test_old_values_neither_count_nor_hide_a_new_one(run, bad, tmp_path):
+    captured = run(carrying, CARRIED, batches(*bad), tmp_path / "new")
+    assert saved_steps(captured, (CARRIED, jnp.zeros(2))) == list(bad)
+    assert (tmp_path / "new").exists() == bool(bad)
+
+
+def test_the_check_of_an_accelerator_agrees(tmp_path, monkeypatch):
+    monkeypatch.setattr(faults, "on_one_cpu", lambda: False)
+    captured = looped(carrying, CARRIED, batches(2), tmp_path)
+    assert saved_steps(captured, (CARRIED, jnp.zeros(2))) == [2]
+
+
+@both
+def test_a_second_nan_in_a_spoiled_leaf_is_new(run, tmp_path):
+    def step(w, x):
+        return w.at[x[0].astype(int)].add(jnp.sqrt(x[1])), None
+
+    captured = run(step, jnp.zeros(8), batches(1, 4), tmp_path)
+    assert saved_steps(captured, (jnp.zeros(8), jnp.zeros(2))) == [1, 4]
+
+
+def test_a_kept_nan_does_not_hide_a_later_one_in_a_metric(tmp_path):
+    def step(state, x):
+        kept = jnp.where(x[0] == 1, jnp.nan, state["kept"])
+        return {"kept": kept}, jnp.sqrt(x[1])
+
+    state = {"kept": jnp.zeros(3)}
+    captured = looped(step, state, batches(4), tmp_path)
+    assert saved_steps(captured, (state, jnp.zeros(2))) == [0, 4]
+
+
+def test_a_batch_with_the_shape_of_the_params_is_not_their_old_value(tmp_path):
+    captured = gg.capture(lambda params, grads: (0.0, {"w": params["w"] - grads["w"]}), tmp_path)
+    captured({"w": jnp.ones(2)}, {"w": jnp.array([jnp.nan, 0])})
+    assert len(captured.paths) == 1
+
+
+def test_a_best_loss_of_inf_beside_the_loss(tmp_path):
+    captured = gg.capture(lambda best, x: (jnp.sqrt(x).sum(), best + 0), tmp_path)
+    for x in batches(2):
+        captured(jnp.float32(jnp.inf), x)
+    assert saved_steps(captured, (0.0, jnp.zeros(2))) == [2]
+
+
+def test_large_finite_values_are_healthy(tmp_path):
+    captured = gg.capture(lambda x: x * 1, tmp_path)
+    captured(jnp.full(4, 3e38))
+    assert not captured.paths
+
+
+@both
+def test_a_run_that_only_fails_stops_at_the_limit(run, tmp_path):
+    tx = optax.apply_if_finite(SGD, 99)
+    captured = run(step_of(tx), start(tx), batches(*range(6)), tmp_path)
+    assert saved_steps(captured, (start(tx), jnp.zeros(2))) == [0, 1, 2]
+
+
+def test_no_arguments_go_to_the_host_after_the_limit(tmp_path):
+    captured, sent = gg.capture(lambda _, x: (None, jnp.log(x)), tmp_path, limit=2), []
+    saver = captured._watcher.saver
+    save = saver.save
+    saver.save = lambda make: sent.append(save(make))
+    lax.scan(captured, None, -jnp.ones(9))
+    assert len(captured.paths) == len(sent) == 2
