@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,6 +34,19 @@ class Loop:
         for batch in self.batches:
             self.state, _ = self.step(self.state, batch)
         return self.state
+
+    def most_live_bytes(self) -> int:
+        """The most that arrays hold between two steps, over what they held before the first."""
+
+        def live() -> int:
+            return sum(x.nbytes for x in jax.live_arrays())
+
+        time.sleep(0.2)  # A wrapper lets go of the arguments of finished steps by then.
+        before = most = live()
+        for batch in self.batches:
+            self.state, _ = self.step(self.state, batch)
+            most = max(most, live())
+        return most - before
 
 
 def main() -> None:
@@ -81,9 +95,10 @@ def main() -> None:
         for name, (plain, captured, inputs) in rows.items():
             if hasattr(captured, "lower"):
                 extra = temporary_bytes(captured, inputs[0]) - temporary_bytes(plain, inputs[0])
-                memory = f"{extra / 2**20:+.2f} MiB"
+                memory = f"{extra / 2**20:+.2f} MiB compiled"
             else:
-                memory = "the same program"
+                extra = loops[f"{name} 1"].most_live_bytes() - loops[f"{name} 0"].most_live_bytes()
+                memory = f"{extra / 2**20:+.2f} MiB of arrays"
             before, after = (seconds[f"{name} {side}"] / STEPS for side in (0, 1))
             table.append([name, f"{before * 1e3:.2f} ms", f"{after / before:.3f}", memory])
         if saved := list(Path(directory).iterdir()):
@@ -91,7 +106,7 @@ def main() -> None:
 
     size = sum(x.nbytes for x in jax.tree.leaves((state, batches[0])))
     print(f"{machine()}\nThe arguments hold {size / 2**20:.2f} MiB.\n")
-    print(markdown_table(["Form", "Plain step", "Captured / plain", "Compiled memory"], table))
+    print(markdown_table(["Form", "Plain step", "Captured / plain", "Extra memory"], table))
 
 
 if __name__ == "__main__":
