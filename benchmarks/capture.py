@@ -51,7 +51,7 @@ class Loop:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--batch", type=int, default=16, help="windows; the demo has 16")
     args = parser.parse_args()
 
@@ -83,24 +83,21 @@ def main() -> None:
             rows[f"`jit(capture(step))`{label}"] = plain, around, batches
         rows["body of `lax.scan`"] = scanned(step), scanned(gg.capture(step, directory)), [stacked]
 
-        loops = {
-            f"{name} {side}": Loop(row[side], state, row[2])
-            for name, row in rows.items()
-            for side in (0, 1)
-        }
+        loops = {str(id(f)): Loop(f, state, row[2]) for row in rows.values() for f in row[:2]}
         with ThreadPoolExecutor() as pool:  # Compiling takes longer than all of the timing.
             list(pool.map(lambda loop: loop(), loops.values()))
         seconds = interleave(loops, args.rounds)
         table = []
         for name, (plain, captured, inputs) in rows.items():
+            old, new = str(id(plain)), str(id(captured))
             if hasattr(captured, "lower"):
                 extra = temporary_bytes(captured, inputs[0]) - temporary_bytes(plain, inputs[0])
                 memory = f"{extra / 2**20:+.2f} MiB compiled"
             else:
-                extra = loops[f"{name} 1"].most_live_bytes() - loops[f"{name} 0"].most_live_bytes()
+                extra = loops[new].most_live_bytes() - loops[old].most_live_bytes()
                 memory = f"{extra / 2**20:+.2f} MiB of arrays"
-            before, after = (seconds[f"{name} {side}"] / STEPS for side in (0, 1))
-            table.append([name, f"{before * 1e3:.2f} ms", f"{after / before:.3f}", memory])
+            ratio = seconds[new] / seconds[old]
+            table.append([name, f"{seconds[old] / STEPS * 1e3:.2f} ms", f"{ratio:.3f}", memory])
         if saved := list(Path(directory).iterdir()):
             raise SystemExit(f"The steps were not healthy: {saved}")
 

@@ -46,6 +46,16 @@ def test_sharded_arrays_are_saved_whole(axis_type, inside, tmp_path):
     assert (origin.primitive, origin.index) == ("sqrt", (5,))
 
 
+def test_a_healthy_step_gathers_nothing(tmp_path):
+    x = jax.device_put(GOOD, NamedSharding(mesh_of(AxisType.Auto), P("data")))
+    captured = gg.capture(lambda w, x: w + jnp.sqrt(x), tmp_path)
+    compiled = jax.jit(lambda x: captured(2 * x, x)).lower(x).compile()
+    gathering = [part for part in compiled.as_text().split("\n\n") if " all-gather(" in part]
+    assert gathering
+    assert not any(part.startswith("ENTRY") for part in gathering)
+    assert compiled.output_shardings.is_equivalent_to(x.sharding, 1)
+
+
 def test_the_shardings_of_a_jit_are_kept(tmp_path):
     split = NamedSharding(mesh_of(AxisType.Auto), P("data"))
     captured = gg.capture(jax.jit(jnp.sqrt, in_shardings=split, out_shardings=split), tmp_path)

@@ -9,7 +9,7 @@ from jax import lax
 import optax_gradguard as gg
 from optax_gradguard._storage.captures import read_capture
 from optax_gradguard.debug._capture import faults
-from tests.capture.steps import batches, loop, saved_steps, start, step_of
+from tests.capture.steps import batches, loop, loss_fn, saved_steps, start, step_of
 
 SGD = optax.sgd(0.01)
 
@@ -55,6 +55,22 @@ def test_a_state_tells_of_a_fault_that_no_other_result_shows(make, xs, reason, t
     captured = looped(without_loss(step_of(tx)), start(tx), xs, tmp_path)
     assert saved_steps(captured, (start(tx), xs[0])) == [4]
     assert reason in " ".join(read_capture(captured.paths[0]).reasons)
+
+
+@pytest.mark.sweep
+def test_a_moment_inside_stabilize_that_overflows(tmp_path):
+    def update(grads, state, params=None):
+        return grads, jax.tree.map(lambda moment, g: moment + jnp.exp(g), state, grads)
+
+    tx = gg.stabilize(optax.GradientTransformation(optax.tree.zeros_like, update))
+    params = {"w": jnp.ones(2)}
+    captured = gg.capture(
+        jax.jit(lambda g, state: (params, tx.update(g, state, params)[1])), tmp_path
+    )
+    state = tx.init(params)
+    for value in (1.0, 100.0, 1.0):
+        _, state = captured({"w": jnp.full(2, value, jnp.float32)}, state)
+    assert [read_capture(path).call for path in captured.paths] == [2]
 
 
 @pytest.mark.sweep
@@ -142,6 +158,31 @@ def test_a_best_loss_of_inf_beside_the_loss(tmp_path):
     for x in batches(2):
         captured(jnp.float32(jnp.inf), x)
     assert saved_steps(captured, (0.0, jnp.zeros(2))) == [2]
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize(
+    "make",
+    [
+        optax.lbfgs,
+        lambda: optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(5, store_grad=True)),
+        lambda: optax.chain(SGD, optax.contrib.reduce_on_plateau()),
+        lambda: gg.stabilize(optax.MultiSteps(SGD, 2), history=3, rollback=True),
+        lambda: optax.chain(gg.track_grad_stats(), gg.track_grad_norms(history=2), SGD),
+    ],
+)
+def test_the_placeholders_of_a_healthy_optimizer_are_no_fault(make, tmp_path):
+    tx = make()
+
+    def step(state, x):
+        params, opt_state = state
+        loss, grads = jax.value_and_grad(loss_fn)(params, x)
+        extra = {"value": loss, "grad": grads, "value_fn": lambda p: loss_fn(p, x)}
+        updates, opt_state = tx.update(grads, opt_state, params, **extra)
+        return (optax.apply_updates(params, updates), opt_state), loss
+
+    assert not scanned(step, start(tx), batches(), tmp_path).paths
 
 
 def test_large_finite_values_are_healthy(tmp_path):

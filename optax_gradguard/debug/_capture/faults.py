@@ -155,7 +155,16 @@ def gauges_of(structure: Any, leaves: Sequence[Any]) -> list[Gauge]:
             not is_record and (is_array(leaf) or type(leaf) in (float, complex)) and has_norm(leaf)
         ):
             gauges.append(Gauge(i, VALUES, keys, np.shape(leaf)))
-    return gauges
+    return _without_moments(gauges)
+
+
+def _without_moments(gauges: list[Gauge]) -> list[Gauge]:
+    """Leaves out the moments inside `stabilize`, which reads them all and counts the bad ones."""
+    places = [gauge.keys for gauge in gauges if gauge.measure == UPDATES]
+    arrays = [gauge for gauge in gauges if gauge.measure == VALUES and gauge.keys]
+    inside = {x for x in arrays if any(x.keys[: len(place)] == place for place in places)}
+    params = {(x.keys[-1], x.shape) for x in arrays if x not in inside}
+    return [x for x in gauges if x not in inside or (x.keys[-1], x.shape) not in params]
 
 
 def _counts(state: Any) -> list[tuple[str, Any]]:

@@ -105,14 +105,14 @@ class Form:
             copied = sorted(self._donated)
         self._previous = None if self.is_traced else leaves
         kept = list(leaves)
-        with jax.named_scope(HOST_SCOPE):
-            if copied:
-                for i, copy in zip(copied, self._copies([leaves[i] for i in copied]), strict=True):
-                    kept[i] = copy
-            for i in self.refs:
-                kept[i] = leaves[i][...]
+        if copied:
+            for i, copy in zip(copied, self._copies([leaves[i] for i in copied]), strict=True):
+                kept[i] = copy
+        for i in self.refs:
+            kept[i] = leaves[i][...]
         for i in self._on_host:  # A loader may write its next batch into the same array.
-            kept[i] = leaves[i].copy()
+            if leaves[i].flags.writeable:
+                kept[i] = leaves[i].copy()
         return kept
 
     def readable(self, kept: list[Any]) -> list[Any]:

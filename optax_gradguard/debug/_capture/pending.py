@@ -24,8 +24,6 @@ class Pending:
         _ALL.add(self)
 
     def add(self, codes: jax.Array, judge: Callable[[np.ndarray], None]) -> None:
-        with jax.transfer_guard_device_to_host("allow"):
-            codes.copy_to_host_async()
         with self._lock:
             self._steps.append((codes, judge))
             self.settle(leave=len(self._steps))

@@ -29,7 +29,7 @@ class Saver:
         self.calls: list[Any] = []
         self.first_failure: str | None = None
         self._failures = 0
-        self._spoiled: dict[Any, np.ndarray] = {}
+        self._spoiled: dict[Any, set[Any]] = {}
         self._lock = threading.Lock()
 
     @property
@@ -41,17 +41,17 @@ class Saver:
 
         Once a step has left a NaN in the params, every later loss and gradient is NaN too.
         """
-        key = check, member
         if not np.count_nonzero(codes & NEW):
-            self._spoiled.pop(key, None)
+            self._spoiled.pop(member, None)
             return []
-        is_new = codes & NEW > 0
-        measures = np.array([gauge.measure for gauge in check.results])
-        still_spoiled = self._spoiled.get(key, False) & (codes & HELD > 0)
-        self._spoiled[key] = still_spoiled | (is_new & check.is_state & (measures == VALUES))
-        if still_spoiled.any():
-            is_new &= (check.is_state & (measures == VALUES)) | np.isin(measures, (SKIPS, UPDATES))
-        return np.flatnonzero(is_new).tolist()
+        results, new = check.results, np.flatnonzero(codes & NEW).tolist()
+        held = {results[row].keys for row in np.flatnonzero(codes & HELD)}
+        still_spoiled = self._spoiled.get(member, set()) & held
+        in_state = [row for row in new if results[row].measure == VALUES and check.is_state[row]]
+        self._spoiled[member] = still_spoiled | {results[row].keys for row in in_state}
+        if still_spoiled:
+            return in_state + [row for row in new if results[row].measure in (SKIPS, UPDATES)]
+        return new
 
     def save(self, make: Callable[[], tuple[Capture, Any]]) -> None:
         """Saves the capture that `make` gives, if there is room, or warns that it could not."""

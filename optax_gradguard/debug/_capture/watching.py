@@ -65,13 +65,10 @@ class Watcher:
         if self._read_later(form, check, codes, kept):
             return result
 
-        # The caller may drop any of the results, so each new one is made to wait for the host.
+        # The caller may drop any result, so each one that was checked waits for the host.
         given = {*map(id, leaves)}
-        waiting = [
-            i
-            for i, x in enumerate(after)
-            if is_traced(x) and id(x) not in given and not form.is_changed_in_place
-        ]
+        checked = [] if form.is_changed_in_place else [x.position for x in check.results]
+        waiting = [i for i in checked if is_traced(after[i]) and id(after[i]) not in given]
         done = self._offer(form, check, codes, kept, will_wait=bool(waiting))
         if done is None:
             return result
