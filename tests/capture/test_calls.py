@@ -41,10 +41,10 @@ def same(step):
         pytest.param(same, same, False, marks=pytest.mark.sweep),
         (jax.jit, same, False),
         (donating, same, True),
-        (eqx.filter_jit, same, False),
+        pytest.param(eqx.filter_jit, same, False, marks=pytest.mark.sweep),
         (lambda f: eqx.filter_jit(f, donate="all"), same, True),
         (lambda f: hidden(donating(f)), same, True),
-        (same, jax.jit, False),
+        pytest.param(same, jax.jit, False, marks=pytest.mark.sweep),
         (same, donating, True),
     ],
 )
@@ -81,6 +81,7 @@ def test_nested_vmaps_save_the_member_that_failed(tmp_path):
         gg.load_capture(tmp_path, (w, scales, 0.0))
 
 
+@pytest.mark.sweep
 def test_a_vmap_outside_jit_donates_and_is_traced_once(tmp_path):
     captured = gg.capture(donating(lambda w, x: w + jnp.log(x)), tmp_path)
     w = jnp.zeros(2)
@@ -90,11 +91,13 @@ def test_a_vmap_outside_jit_donates_and_is_traced_once(tmp_path):
     assert [len(form.offers) for _, form in captured._watcher._forms] == [1]
 
 
+@pytest.mark.sweep
 def test_a_gradient_passes_through(tmp_path):
     captured = gg.capture(lambda w: w**3, tmp_path)
     assert jax.grad(captured)(2.0) == jax.jit(jax.grad(captured))(2.0) == 12
 
 
+@pytest.mark.sweep
 def test_keywords_and_static_arguments(tmp_path):
     def step(w, mode, act, *, rate, repeats):
         assert mode == "train"
@@ -123,7 +126,7 @@ def test_a_python_number_that_changes_is_not_compiled_anew(tmp_path):
     assert gg.load_capture(tmp_path, (0.0, 0)) == (1, 3)
 
 
-@pytest.mark.parametrize("outside", [same, jax.jit])
+@pytest.mark.parametrize("outside", [pytest.param(same, marks=pytest.mark.sweep), jax.jit])
 def test_every_type_of_leaf_comes_back(outside, tmp_path):
     dtypes = [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float16, jnp.complex64, jnp.int8, bool]
     tree = {jnp.dtype(d).name: jnp.array([0, 1]).astype(d) for d in dtypes}
@@ -153,6 +156,7 @@ def test_a_batch_that_the_loader_overwrites_is_saved_as_it_was(tmp_path):
     assert (x.tolist(), x.dtype) == ([1, -1], np.float64)
 
 
+@pytest.mark.sweep
 def test_a_step_that_begins_to_donate_trains_on(tmp_path):
     def add(w, x):
         return w + jnp.log(x)
@@ -167,6 +171,7 @@ def test_a_step_that_begins_to_donate_trains_on(tmp_path):
     assert gg.load_capture(tmp_path, (0.0, 0.0, 0)) == (1, -2, 1)
 
 
+@pytest.mark.sweep
 def test_a_ref_is_saved_as_it_went_in(tmp_path):
     if not hasattr(jax, "new_ref"):
         pytest.skip("This JAX has no refs.")
@@ -184,7 +189,7 @@ def test_a_ref_is_saved_as_it_went_in(tmp_path):
 
 
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("inside", [True, pytest.param(False, marks=pytest.mark.sweep)])
 def test_an_nnx_step_that_changes_its_arguments(inside, tmp_path):
     nnx = pytest.importorskip("flax.nnx")
 
@@ -206,6 +211,7 @@ def test_an_nnx_step_that_changes_its_arguments(inside, tmp_path):
 
 
 @pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.sweep
 def test_a_train_state_loads_like_its_first_value(tmp_path):
     train_state = pytest.importorskip("flax.training.train_state")
     first = train_state.TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=TX)
@@ -220,6 +226,7 @@ def test_an_error_of_the_step_passes_through(tmp_path):
         gg.capture(jax.jit(lambda state: state["missing"]), tmp_path)({})
 
 
+@pytest.mark.sweep
 def test_the_last_step_of_a_loop_is_saved_without_another_call(tmp_path):
     slow = jax.jit(lambda x: jnp.log(lax.fori_loop(0, 20, lambda _, y: y @ y, x) - x[0, 1]))
     captured = gg.capture(slow, tmp_path)

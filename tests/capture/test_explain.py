@@ -13,6 +13,7 @@ from tests.support import python_blocks
 TX = optax.apply_if_finite(optax.sgd(0.01), 10)
 
 
+@pytest.mark.sweep
 def test_it_names_the_line_of_each_capture_in_a_donating_loop(tmp_path):
     captured = gg.capture(jax.jit(step_of(TX), donate_argnums=0), tmp_path)
     loop(captured, start(TX), batches(1).at[4, 0].set(jnp.nan))

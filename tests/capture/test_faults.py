@@ -45,11 +45,10 @@ def nan_updates():
         (lambda: gg.stabilize(nan_updates(), history=2), batches(), "from the optimizer"),
         (lambda: optax.apply_if_finite(SGD, 9), batches(4), "a skip by result[0][1]"),
         (lambda: optax.chain(gg.track_grad_norms(), optax.zero_nans()), batches(4), "measured"),
-        pytest.param(
-            lambda: gg.stabilize(SGD, rollback=True), batches(4), "a skip", marks=pytest.mark.sweep
-        ),
+        (lambda: gg.stabilize(SGD, rollback=True), batches(4), "a skip"),
     ],
 )
+@pytest.mark.sweep
 def test_a_state_tells_of_a_fault_that_no_other_result_shows(make, xs, reason, tmp_path):
     tx = make()
     captured = looped(without_loss(step_of(tx)), start(tx), xs, tmp_path)
@@ -62,7 +61,7 @@ def test_a_moment_inside_stabilize_that_overflows(tmp_path):
     def update(grads, state, params=None):
         return grads, jax.tree.map(lambda moment, g: moment + jnp.exp(g), state, grads)
 
-    tx = gg.stabilize(optax.GradientTransformation(optax.tree.zeros_like, update))
+    tx = gg.stabilize(optax.GradientTransformation(optax.tree.zeros_like, update), max_norm=None)
     params = {"w": jnp.ones(2)}
     captured = gg.capture(
         jax.jit(lambda g, state: (params, tx.update(g, state, params)[1])), tmp_path
@@ -115,13 +114,14 @@ CARRIED = {"ring": jnp.full(8, jnp.nan), "bounds": jnp.array([0, jnp.inf]), "sta
 
 
 @both
-@pytest.mark.parametrize("bad", [(), (2, 3)])
+@pytest.mark.parametrize("bad", [pytest.param((), marks=pytest.mark.sweep), (2, 3)])
 def test_old_values_neither_count_nor_hide_a_new_one(run, bad, tmp_path):
     captured = run(carrying, CARRIED, batches(*bad), tmp_path / "new")
     assert saved_steps(captured, (CARRIED, jnp.zeros(2))) == list(bad)
     assert (tmp_path / "new").exists() == bool(bad)
 
 
+@pytest.mark.sweep
 def test_the_check_of_an_accelerator_agrees(tmp_path, monkeypatch):
     monkeypatch.setattr(faults, "on_one_cpu", lambda: False)
     captured = looped(carrying, CARRIED, batches(2), tmp_path)
@@ -129,6 +129,7 @@ def test_the_check_of_an_accelerator_agrees(tmp_path, monkeypatch):
 
 
 @both
+@pytest.mark.sweep
 def test_a_second_nan_in_a_spoiled_leaf_is_new(run, tmp_path):
     def step(w, x):
         return w.at[x[0].astype(int)].add(jnp.sqrt(x[1])), None
@@ -137,6 +138,7 @@ def test_a_second_nan_in_a_spoiled_leaf_is_new(run, tmp_path):
     assert saved_steps(captured, (jnp.zeros(8), jnp.zeros(2))) == [1, 4]
 
 
+@pytest.mark.sweep
 def test_a_kept_nan_does_not_hide_a_later_one_in_a_metric(tmp_path):
     def step(state, x):
         kept = jnp.where(x[0] == 1, jnp.nan, state["kept"])
