@@ -160,7 +160,12 @@ def offer_to_host(
         is_due, device = _once_for_equal_devices(is_due, [summary, arrays])
         operands = [jnp.array(device, jnp.int32), summary, *lax.stop_gradient(arrays)]
         done = offer([()] * len(operands))(is_due, *operands)
-    return done if has_result else None
+        if has_result:
+            return done
+        # JAX 0.7 drops a `custom_vmap` whose result is unused. It keeps this branch, which is
+        # never taken, for its effect.
+        lax.cond(done, lambda: None, lambda: jax.debug.callback(lambda: None))
+        return None
 
 
 def after(done: jax.Array, tree: Any) -> Any:

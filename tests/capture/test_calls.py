@@ -173,9 +173,6 @@ def test_a_step_that_begins_to_donate_trains_on(tmp_path):
 
 @pytest.mark.sweep
 def test_a_ref_is_saved_as_it_went_in(tmp_path):
-    if not hasattr(jax, "new_ref"):
-        pytest.skip("This JAX has no refs.")
-
     def step(ref, x):
         ref[...] += jnp.log(x)
 
