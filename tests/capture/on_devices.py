@@ -93,7 +93,10 @@ def test_around_shard_map(outside, tmp_path):
     [
         lambda f: jax.jit(mapped(f))(BAD),
         lambda f: jax.jit(mapped(f, check_vma=False))(BAD),
-        lambda f: jax.pmap(f, "data")(BAD.reshape(4, 2)),
+        pytest.param(
+            lambda f: jax.pmap(f, "data")(BAD.reshape(4, 2)),
+            marks=pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="`pmap` has no mesh."),
+        ),
     ],
 )
 def test_inside_shard_map_a_block_is_never_taken_for_the_whole(run, tmp_path):
