@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +18,7 @@ class Pending:
     """Hands each step's codes to a function once they are ready, in the order of the steps."""
 
     def __init__(self) -> None:
-        self._steps: collections.deque[tuple[jax.Array, Callable[[np.ndarray], None]]]
+        self._steps: collections.deque[tuple[Any, Callable[[np.ndarray], None]]]
         self._steps = collections.deque()
         self._lock = threading.RLock()
         self._is_watched = False

@@ -45,7 +45,7 @@ class Saver:
             self._spoiled.pop(member, None)
             return []
         results, new = check.results, np.flatnonzero(codes & NEW).tolist()
-        held = {results[row].keys for row in np.flatnonzero(codes & HELD)}
+        held = {results[row].keys for row in np.flatnonzero(codes & HELD).tolist()}
         still_spoiled = self._spoiled.get(member, set()) & held
         in_state = [row for row in new if results[row].measure == VALUES and check.is_state[row]]
         self._spoiled[member] = still_spoiled | {results[row].keys for row in in_state}
