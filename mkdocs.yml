@@ -13,6 +13,7 @@ nav:
       - diagnose.md
       - nan.md
       - capture.md
+      - causes.md
       - diagnostics.md
       - metrics.md
       - logs.md

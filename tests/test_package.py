@@ -5,11 +5,12 @@ from tests.support import finish, start_python
 PUBLIC = {
     gg: """
         Diagnosis Finding GradDiagnostics GradStats GuardState History ModelGuardState NanOrigin
-        Report StabilizeState StatsState StuckError TrackState adaptive capture compute_grad_report
-        debug diagnose find_nan_origin find_state find_step_origin flag_anomalous_norms grad_norms
-        guard_anomalous_norms guard_model_state load_capture load_history metrics observe_nonfinite
-        plots profile_call read_flagged read_history read_norms read_report read_reports read_stats
-        resume_gently select_by_path stabilize track_grad_norms track_grad_stats writers
+        Report StabilizeState StatsState StuckError TrackState ZeroOrigin adaptive capture
+        compute_grad_report debug diagnose find_bad_examples find_nan_origin find_state
+        find_step_origin find_zero_origin flag_anomalous_norms grad_norms guard_anomalous_norms
+        guard_model_state load_capture load_history metrics observe_nonfinite plots profile_call
+        read_flagged read_history read_norms read_report read_reports read_stats resume_gently
+        select_by_path stabilize track_grad_norms track_grad_stats writers
     """,
     gg.metrics: """
         BaseProgressBar JSONProgressBar LossMetrics MetricsColumn MetricsHistogram MetricsTracker
@@ -23,8 +24,8 @@ PUBLIC = {
     """,
     gg.writers: "JsonlWriter StreamState TensorBoardWriter load_history stream",
     gg.debug: """
-        NanOrigin capture find_nan_origin find_step_origin load_capture observe_nonfinite
-        profile_call
+        NanOrigin ZeroOrigin capture find_bad_examples find_nan_origin find_step_origin
+        find_zero_origin load_capture observe_nonfinite profile_call
     """,
 }
 

@@ -1,0 +1,1 @@
+"""Which examples spoil a batch."""

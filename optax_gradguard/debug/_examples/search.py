@@ -1,0 +1,150 @@
+"""Finds the examples behind a batch's gradient by halving, with few gradients.
+
+Each round finds a pool of calm examples, and then takes out those that stand far above it, with the
+pool in the place of all that is not being tested. At the end each suspect is put back alone.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+from optax_gradguard.debug._examples.batch import Arrays, Batch
+
+Group = Sequence[int]
+
+SPIKE = 10.0
+"""How many times larger an example must make the gradient."""
+# With one or two others to compare with, a ratio of 10 comes up by chance.
+_LONE_SPIKE = 1000.0
+# It must also stand this far above a few ordinary examples that the model gets wrong.
+_ABOVE_MISTAKES = 4.0
+# Half a batch has up to 1.4 times the gradient of the whole, so a spike stands this far above it.
+_CLEAR = 7.0
+_WORTH_A_SEARCH = 3.0
+_SMALLEST_POOL = 8
+_MOST_HALVINGS = 7
+_MOST_TRIED_ALONE = 64
+
+
+class NothingCalm(Exception):
+    """No part of the batch that was tried has a finite loss and gradient."""
+
+
+class Search:
+    """A search of one batch.
+
+    Args:
+        batch: the examples.
+        measure: gives the norm of a batch's gradient, or `inf` if that or the loss is not finite.
+    """
+
+    def __init__(self, batch: Batch, measure: Callable[[Arrays], float]) -> None:
+        self._batch, self._measure = batch, measure
+        self._known: dict[tuple[tuple[int, ...], tuple[int, ...]], float] = {}
+        self._noise: list[float] = []
+        """From the last halvings, what the gradient would be if no examples agreed."""
+
+    def norm(self, kept: Group, fillers: Group | None = None) -> float:
+        """The norm with only some examples in their places. By default they fill the rest too."""
+        fillers = () if len(kept) == self._batch.size else kept if fillers is None else fillers
+        key = tuple(sorted(kept)), tuple(fillers)
+        if key not in self._known:
+            self._known[key] = self._measure(self._batch.only(kept, fillers))
+        return self._known[key]
+
+    def run(self) -> dict[int, float]:
+        """The bad examples, each with its ratio."""
+        rest = list(range(self._batch.size))
+        suspects: dict[int, float] = {}
+        while len(rest) > 1:
+            total, pool = self.norm(rest), self._calm_pool(rest)
+            if total <= _WORTH_A_SEARCH * self.norm(pool):
+                break
+            mistakes = self._with_mistakes(pool)
+            if total <= _ABOVE_MISTAKES * mistakes:
+                break
+            found = self._peel(sorted(set(rest) - set(pool)), pool, total, mistakes)
+            if math.isfinite(total) and len(found) > len(rest) / 2:
+                break  # What most examples do is no outlier.
+            suspects |= dict.fromkeys(found, mistakes)
+            rest = sorted(set(rest) - set(found))
+        return self._judge(suspects, rest)
+
+    def _calm_pool(self, group: Group) -> Group:
+        """Goes into the calmer half again and again, until the bad examples are left behind."""
+        total, best, self._noise = self.norm(group), None, []
+        rest, smallest = group, min(_SMALLEST_POOL, max(len(group) // 4, 1))
+        for _ in range(_MOST_HALVINGS):
+            halves = _halves(group)
+            self._noise += [self.norm(x) * math.sqrt(len(x) / self._batch.size) for x in halves]
+            group = min(halves, key=self.norm)
+            best = group if best is None or self.norm(group) < self.norm(best) else best
+            is_finite = math.isfinite(self.norm(best))
+            if len(group) == 1 or (
+                is_finite and (len(group) <= smallest or total >= _CLEAR * self.norm(best))
+            ):
+                break
+        assert best is not None
+        if math.isfinite(self.norm(best)):
+            return best
+        # Spread over the batch, with an odd stride so that no even pattern hides the good ones.
+        for example in rest[:: -(len(rest) // _MOST_TRIED_ALONE | 1)]:
+            if math.isfinite(self.norm([example])):
+                return [example]
+        raise NothingCalm
+
+    def _with_mistakes(self, pool: Group) -> float:
+        """The norm of the pool if the model gets a few of its examples wrong.
+
+        Late in training, one such example can hold nearly all of a healthy batch's gradient.
+        """
+        norms = [self._measure(self._batch.mismatched(pool, seed)) for seed in range(2)]
+        return max(min(filter(math.isfinite, norms), default=0), self.norm(pool))
+
+    def _peel(self, group: Group, pool: Group, total: float, calm: float) -> list[int]:
+        """The examples of a group that raise the norm far above `calm`. There is at least one."""
+        # Only the largest are looked for now, as their search is the shortest.
+        bar = max(2 * calm, math.sqrt(total * calm) if calm else 0, total / (4 * len(group)))
+
+        def is_high(part: Group) -> bool:
+            return self.norm(part, pool) >= bar
+
+        found, pending = [], []
+        while True:
+            while len(group) > 1:
+                first, second = _halves(group)
+                group, untested = (first, [second]) if is_high(first) else (second, [])
+                pending += untested
+            found.append(group[0])
+            # One gradient clears all that is left, if there was a single bad example.
+            if len(found) == 1 and not is_high([i for part in pending for i in part]):
+                return found
+            while pending and not is_high(pending[-1]):
+                pending.pop()
+            if not pending:
+                return found
+            group = pending.pop()
+
+    def _judge(self, suspects: dict[int, float], rest: Group) -> dict[int, float]:
+        """Puts each suspect back among the calm examples, and keeps those that make a spike."""
+        if not suspects:
+            return {}
+        without = self.norm(rest)
+        # The gradients of a few parameters can cancel by chance, and leave a tiny norm.
+        usual = max(without, statistics.median([*filter(math.isfinite, self._noise)] or [0]))
+        spike = max(SPIKE, _LONE_SPIKE ** (1 / len(rest)))
+        norms = {i: self.norm([*rest, i], rest) for i in suspects}
+        bars = {i: max(spike * usual, _ABOVE_MISTAKES * calm) for i, calm in suspects.items()}
+        bad = [i for i in suspects if norms[i] >= bars[i] and norms[i]]
+        # Many examples can make a spike together, of which none makes one alone.
+        milder = [i for i in suspects if i not in bad and norms[i] > 1.5 * usual]
+        if 1 < len(milder) <= self._batch.size / 4:
+            calm = max(usual, *(suspects[i] for i in milder))
+            bad += milder if self.norm([*rest, *milder], rest) >= spike * calm else []
+        ratios = {i: norms[i] / without if without else math.inf for i in bad}
+        return dict(sorted(ratios.items(), key=lambda item: (-item[1], -norms[item[0]], item[0])))
+
+
+def _halves(group: Group) -> tuple[Group, Group]:
+    middle = len(group) // 2
+    return group[:middle], group[middle:]

@@ -1,0 +1,146 @@
+"""`find_zero_origin`: from a leaf with no gradient to the line at which it dies."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from optax_gradguard._jax.primitives import CUSTOM_RULES
+from optax_gradguard.debug._origins.call import Call
+from optax_gradguard.debug._origins.printing import few, source_line, where
+from optax_gradguard.debug._origins.program import Program
+from optax_gradguard.debug._origins.sites import label_sites
+from optax_gradguard.debug._origins.source import Frame, stack_of, user_frames
+from optax_gradguard.debug._zeros import hints
+from optax_gradguard.debug._zeros.backward import find_lost
+from optax_gradguard.debug._zeros.origin import ZeroOrigin, ZeroOrigins
+from optax_gradguard.debug._zeros.slopes import FLAT, Mask
+from optax_gradguard.debug._zeros.tape import Tape
+from optax_gradguard.debug._zeros.trail import End, Follower
+
+# A leaf with no larger element is checked for saturation, which seldom leaves exactly 0.
+_FAINT = 1e-6
+
+
+def find_zero_origin(
+    loss_fn: Callable[..., Any], params: Any, *args: Any, has_aux: bool = False, wrt: Any = None
+) -> dict[str, ZeroOrigin]:
+    """Finds, for each leaf with no gradient, the line at which that gradient dies.
+
+    A leaf has no gradient if all its elements are exactly 0, or if they are tiny and all that it
+    does goes through saturated activations. A NaN is not zero. Each such leaf is followed forwards
+    through `loss_fn(params, *args)`, to the last operation that it still has an effect on.
+
+    Args:
+        loss_fn: returns a scalar, and can be traced by `jax.jit`.
+        params: any pytree, Equinox module or Flax model. Its floating-point arrays are
+            differentiated.
+        *args: the other arguments of `loss_fn`. What is not an array is passed as it is.
+        has_aux: whether `loss_fn` returns `(loss, aux)`. The `aux` is ignored.
+        wrt: for an nnx model, the filter of what to differentiate. The default is `nnx.Param`.
+
+    Returns:
+        A `ZeroOrigin` by the path of each such leaf, so `{}` for a healthy model. Printing the dict
+        shows each line once, with its leaves.
+
+    Raises:
+        TypeError: if `loss_fn` is not callable, its result does not agree with `has_aux`, or this
+            is called under `jit`. Errors from `loss_fn` itself pass through unchanged.
+        ValueError: if `params` holds nothing to differentiate.
+
+    Examples:
+        >>> def loss_fn(params, x):
+        ...     return jnp.sum(jnp.round(params["scale"] * x) + params["shift"])
+        >>> origins = gg.find_zero_origin(loss_fn, {"scale": 2.0, "shift": 0.0}, jnp.ones(3))
+        >>> list(origins), origins["['scale']"].hint
+        (["['scale']"], 'round is flat between its jumps, so it has no gradient. ...')
+    """
+    frame = sys._getframe(1)
+    caller = Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+        call = Call(loss_fn, (params, *args), has_aux, name="find_zero_origin", wrt=wrt)
+        origins = ZeroOrigins()
+        if peaks := _faint_leaves(call):
+            search = _Search(call, caller)
+            with np.errstate(all="ignore"):
+                found = {call.paths[i]: search.explain(i, peak) for i, peak in peaks.items()}
+            origins.update({path: origin for path, origin in found.items() if origin})
+        return origins
+
+
+def _faint_leaves(call: Call) -> dict[int, float]:
+    """By position, the largest element of each gradient that is zero or nearly so."""
+    try:
+        grads = jax.jit(jax.grad(call.loss, tuple(range(len(call.paths)))))(*call.arrays)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        error.add_note(
+            "find_zero_origin traces `loss_fn` as jax.jit does. Bind any array that must stay "
+            "concrete beforehand, with functools.partial."
+        )
+        raise
+    with np.errstate(invalid="ignore"):
+        peaks = {i: float(np.abs(np.asarray(x)).max()) for i, x in enumerate(grads) if x.size}
+    return {i: peak for i, peak in peaks.items() if peak < _FAINT}
+
+
+class _Search:
+    """One replay of the loss, which all its leaves share."""
+
+    def __init__(self, call: Call, caller: Frame) -> None:
+        self._call, self._caller = call, caller
+        jaxpr = label_sites(call.trace(call.loss, *call.arrays), keep_lines=True)[0]
+        # The gradient runs a custom rule in place of the function's body.
+        self._tape = Tape(Program(jaxpr, whole=CUSTOM_RULES), call.arrays, wanted=[0])
+        self._one = np.ones((), jaxpr.out_avals[0].dtype)
+        self._exact, self._lenient = Follower(0), Follower(FLAT)
+
+    def explain(self, position: int, peak: float) -> ZeroOrigin | None:
+        """Gives `None` for a leaf whose gradient is merely small."""
+        if position not in self._tape.needed:
+            return ZeroOrigin(hint=hints.UNUSED)
+        masks = [*[None] * position, np.broadcast_to(True, self._call.arrays[position].shape)]
+        try:
+            return self._saturation(masks, peak) if peak else self._zero(masks)
+        except Exception as error:
+            # One leaf's replay must not cost the user the others, nor hide that this one is zero.
+            return None if peak else ZeroOrigin(hint=hints.failed(error))
+
+    def _zero(self, masks: list[Mask]) -> ZeroOrigin:
+        if ends := self._ends(self._exact, masks):
+            return self._origin(hints.for_end(ends[-1], self._exact, self._call.names), ends[:-1])
+        if origin := self._saturation(masks, 0):
+            return origin
+        lost = find_lost(self._exact, self._tape, masks, [self._one])
+        return (
+            self._origin(hints.for_lost(lost), [])
+            if lost
+            else ZeroOrigin(hint=hints.NOT_REPRODUCED)
+        )
+
+    def _saturation(self, masks: list[Mask], peak: float) -> ZeroOrigin | None:
+        for end in reversed(self._ends(self._lenient, masks)):
+            cause = hints.for_end(end, self._lenient, self._call.names)
+            if cause.is_saturation:
+                left = " What is left of the gradient is tiny, but not exactly 0." if peak else ""
+                return self._origin(cause._replace(hint=cause.hint + left), [])
+        return None
+
+    def _ends(self, follower: Follower, masks: list[Mask]) -> list[End]:
+        """Where the paths from a leaf end, or nothing if one of them reaches the loss."""
+        trail = follower.follow(self._tape, masks)
+        is_through = self._tape.program.outputs[0] in trail.masks
+        return [] if is_through else follower.within_loops(trail.ends)
+
+    def _origin(self, cause: hints.Cause, others: list[End]) -> ZeroOrigin:
+        # Where `loss_fn` is itself a library function, the user's only line is the call to us.
+        frames = user_frames(stack_of(cause.op.path)) or (self._caller,)
+        last, hint = frames[-1], cause.hint
+        stacks = [
+            user_frames(stack_of(end.op.path)) for end in others if not hints.is_aside(end.op)
+        ]
+        if lines := dict.fromkeys(where(x[-1]) for x in stacks if x and x[-1] != last):
+            hint += f" Other paths from the leaf end at {', '.join(few(list(lines)))}."
+        source = source_line(last.file, last.line).strip()
+        return ZeroOrigin(file=last.file, line=last.line, source=source, frames=frames, hint=hint)

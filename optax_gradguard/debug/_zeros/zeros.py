@@ -1,0 +1,94 @@
+"""Walks back from an array of zeros to what made them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optax_gradguard._core.paths import has_norm
+from optax_gradguard._jax.primitives import CUSTOM_RULES
+from optax_gradguard.debug._origins.program import Op
+from optax_gradguard.debug._origins.source import library_functions
+from optax_gradguard.debug._zeros.slopes import rule_name
+from optax_gradguard.debug._zeros.tape import Tape
+
+_MOST_VISITED = 300
+
+
+class Source(NamedTuple):
+    """An input of the loss that is all zeros, or an operation that made zeros of other numbers."""
+
+    tape: Tape
+    slot: int
+
+    @property
+    def op(self) -> Op | None:
+        return self.tape.program.producers.get(self.slot)
+
+
+def is_zero(value: Any) -> bool:
+    is_number = has_norm(value) or getattr(getattr(value, "dtype", None), "kind", "V") in "biu"
+    return is_number and not np.asarray(value).any()
+
+
+def relu_input(tape: Tape, op: Op) -> Any:
+    """What a ReLU was applied to, or `None` if the operation is something else."""
+    if op.name in CUSTOM_RULES:
+        return tape.operands(op)[-1] if rule_name(op) == "relu" else None
+    if op.name != "max" or "clip" in library_functions(op.path):
+        return None
+    for x, slot in zip(tape.operands(op), reversed(op.inputs), strict=True):
+        if slot in tape.program.constants and is_zero(tape.values[slot]):
+            return x
+    return None
+
+
+def sources_of(tape: Tape, slots: Sequence[int]) -> Iterator[Source]:
+    """What made those of some slots that are all zeros, nearest first."""
+    pending = [Source(tape, slot) for slot in slots if is_zero(tape.values[slot])]
+    seen = set(pending)
+    while pending and len(seen) < _MOST_VISITED:
+        source = pending.pop(0)
+        parents = [x for x in _parents(source) if is_zero(x.tape.values[x.slot])]
+        # A constant among the operands, as the 0 of a ReLU or of padding, explains nothing.
+        parents = [x for x in parents if not _is_constant(x)]
+        if not parents:
+            yield source
+        pending += [parent for parent in parents if parent not in seen]
+        seen.update(parents)
+
+
+def _is_constant(source: Source) -> bool:
+    op = source.op
+    if op is not None and op.name in ("broadcast_in_dim", "convert_element_type"):
+        return _is_constant(Source(source.tape, op.inputs[0]))
+    return source.slot in source.tape.program.constants
+
+
+def _parents(source: Source) -> list[Source]:
+    tape, slot = source
+    if (op := source.op) is None:
+        return _outside(source) if slot < tape.program.num_inputs else []
+    if not op.bodies:
+        return [Source(tape, operand) for operand in op.inputs if _is_value(tape, op, operand)]
+    step = len(tape.steps(op).carries) - 1 if op.loop else 0
+    return _output(tape, op, step, op.outputs.index(slot)) if step >= 0 else []
+
+
+def _is_value(tape: Tape, op: Op, slot: int) -> bool:
+    """An index or a predicate of 0 makes no zeros. A mask that is cast to a float does."""
+    return len(op.inputs) == 1 or has_norm(tape.values[slot])
+
+
+def _output(tape: Tape, op: Op, step: int, position: int) -> list[Source]:
+    inner = tape.enter(op, step)
+    return [Source(inner, inner.program.outputs[position])]
+
+
+def _outside(source: Source) -> list[Source]:
+    if source.tape.entry is None:
+        return []
+    outer, op, step = source.tape.entry
+    if op.loop and step and 0 <= source.slot - op.loop.num_consts < op.loop.num_carry:
+        return _output(outer, op, step - 1, source.slot - op.loop.num_consts)
+    return [Source(outer, op.inputs[source.slot + (op.name == "cond")])]
