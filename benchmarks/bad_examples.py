@@ -20,12 +20,12 @@ from benchmarks.rescue import models
 from benchmarks.rescue.models import forward, mlp
 from examples import char_transformer as chars
 from optax_gradguard.debug._examples.batch import Batch
-from optax_gradguard.debug._examples.search import Search
+from optax_gradguard.debug._examples.search import Search, least_spike
 
 STAGES = (0, 100, 3000)
 SIZES = (8, 32, 256)
-# Planted examples that raise the norm less than this are near the threshold, and are not scored.
-PLAIN_SPIKE = 30
+# A planted example is scored if it raises the norm by this many times the threshold.
+MARGIN = 2
 
 
 class Task(NamedTuple):
@@ -201,7 +201,8 @@ def score(task: Task, trials: int, seed: int) -> collections.Counter[str]:
             for example in planted:
                 factor = math.nan if rng.random() < 0.25 else 10 ** rng.uniform(2, 7)
                 batch = _spoil(task, batch, example, factor)
-                if norm(_spoil(task, healthy, example, factor)) >= PLAIN_SPIKE * norm(healthy):
+                bar = MARGIN * least_spike(size - len(planted)) * norm(healthy)
+                if norm(_spoil(task, healthy, example, factor)) >= bar:
                     plain.add(example)
             found = _search(norm, batch)
             counts.update(plain=len(plain), hits=len(plain & found))

@@ -99,12 +99,16 @@ class Batch:
         inputs = int(np.argmax([x.size for x in arrays]))
         for victim in rng.permutation(self.size)[: min(_MISMATCHED, max(self.size // 2, 1))]:
             for position, (x, whole) in enumerate(zip(arrays, self._arrays, strict=True)):
-                if len(arrays) == 1:
-                    # One array holds inputs and targets alike, so every other number is changed.
+                if position != inputs:
+                    x[victim] = _donor(whole, x[victim], pool, rng)
+                elif len(arrays) == 1 and x[victim].size:
+                    # One array holds inputs and targets alike. Every other number is changed, and
+                    # the last one, which is where a label would be.
+                    last = (-1,) * (x.ndim - 1)
+                    label = _donor(whole[:, *last], x[victim, *last], pool, rng)
                     part = np.arange(x[victim].size)[::-1].reshape(x.shape[1:]) % 2 == 0
                     x[victim] = np.where(part, _donor(whole, x[victim], pool, rng), x[victim])
-                elif position != inputs:
-                    x[victim] = _donor(whole, x[victim], pool, rng)
+                    x[victim, *last] = label
         return arrays
 
     def holds_nonfinite(self, example: int) -> bool:

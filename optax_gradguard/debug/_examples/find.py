@@ -33,7 +33,8 @@ def find_bad_examples(
     once and batch normalisation works.
 
     An example is bad if it makes the loss or the gradient NaN or Inf, or the gradient's norm at
-    least 10 times larger. An ordinary example that a well-trained model gets wrong is not bad.
+    least 10 times larger. Beside n < 30 others it takes 300 / n times. An ordinary example that a
+    well-trained model gets wrong is not bad.
 
     Args:
         loss_fn: returns a scalar, and can be traced by `jax.jit`.
@@ -60,9 +61,9 @@ def find_bad_examples(
     Examples:
         >>> def loss_fn(w, batch):
         ...     return jnp.mean((batch["x"] * w - batch["y"]) ** 2)
-        >>> batch = {"x": jnp.ones(8), "y": jnp.ones(8).at[2].set(801).at[5].set(jnp.nan)}
+        >>> batch = {"x": jnp.ones(8), "y": jnp.ones(8).at[2].set(8001).at[5].set(jnp.nan)}
         >>> gg.find_bad_examples(loss_fn, 0.0, batch)
-        {5: inf, 2: 101.0}
+        {5: inf, 2: 1001.0}
     """
     with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
         examples = Batch(batch, axis)

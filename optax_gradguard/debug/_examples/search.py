@@ -12,18 +12,22 @@ from optax_gradguard.debug._examples.batch import Arrays, Batch
 
 Group = Sequence[int]
 
-SPIKE = 10.0
-"""How many times larger an example must make the gradient."""
-# With one or two others to compare with, a ratio of 10 comes up by chance.
-_LONE_SPIKE = 1000.0
-# It must also stand this far above a few ordinary examples that the model gets wrong.
+_SPIKE = 10.0
+_JOINT_SPIKE = 30.0
+# Half a batch has up to 1.4 times the gradient of the whole, so a spike is this far above a pool.
+_ABOVE_POOL = 6.5
+# It is this far above the pool even if the model gets a few of the pool's examples wrong.
 _ABOVE_MISTAKES = 4.0
-# Half a batch has up to 1.4 times the gradient of the whole, so a spike stands this far above it.
-_CLEAR = 7.0
-_WORTH_A_SEARCH = 3.0
+# A ratio this large needs no second look.
+_BEYOND_CHANCE = 300.0
 _SMALLEST_POOL = 8
 _MOST_HALVINGS = 7
 _MOST_TRIED_ALONE = 64
+
+
+def least_spike(others: int) -> float:
+    """How many times larger an example must make the gradient. Among few, 10 comes up by chance."""
+    return max(_SPIKE, _BEYOND_CHANCE / others)
 
 
 class NothingCalm(Exception):
@@ -58,31 +62,31 @@ class Search:
         suspects: dict[int, float] = {}
         while len(rest) > 1:
             total, pool = self.norm(rest), self._calm_pool(rest)
-            if total <= _WORTH_A_SEARCH * self.norm(pool):
+            if not self._stands_out(total, pool):
                 break
-            mistakes = self._with_mistakes(pool)
-            if total <= _ABOVE_MISTAKES * mistakes:
+            calm = self._with_mistakes(pool, total)
+            if total <= _ABOVE_MISTAKES * calm:
                 break
-            found = self._peel(sorted(set(rest) - set(pool)), pool, total, mistakes)
-            if math.isfinite(total) and len(found) > len(rest) / 2:
-                break  # What most examples do is no outlier.
-            suspects |= dict.fromkeys(found, mistakes)
-            rest = sorted(set(rest) - set(found))
+            found = self._peel(rest, pool, calm)
+            left = _without(rest, found)
+            # What most examples do is no outlier.
+            if math.isfinite(total) and len(found) > len(left):
+                break
+            suspects |= dict.fromkeys(found, calm)
+            rest, self._noise = left, []
         return self._judge(suspects, rest)
 
-    def _calm_pool(self, group: Group) -> Group:
+    def _calm_pool(self, rest: Group) -> Group:
         """Goes into the calmer half again and again, until the bad examples are left behind."""
-        total, best, self._noise = self.norm(group), None, []
-        rest, smallest = group, min(_SMALLEST_POOL, max(len(group) // 4, 1))
+        total, group, best, self._noise = self.norm(rest), rest, None, []
+        smallest = min(max(len(rest) // 32, 2), _SMALLEST_POOL)
         for _ in range(_MOST_HALVINGS):
             halves = _halves(group)
             self._noise += [self.norm(x) * math.sqrt(len(x) / self._batch.size) for x in halves]
             group = min(halves, key=self.norm)
             best = group if best is None or self.norm(group) < self.norm(best) else best
-            is_finite = math.isfinite(self.norm(best))
-            if len(group) == 1 or (
-                is_finite and (len(group) <= smallest or total >= _CLEAR * self.norm(best))
-            ):
+            is_done = len(group) < 2 * smallest or total > _ABOVE_POOL * self.norm(best)
+            if len(group) == 1 or (is_done and math.isfinite(self.norm(best))):
                 break
         assert best is not None
         if math.isfinite(self.norm(best)):
@@ -93,16 +97,29 @@ class Search:
                 return [example]
         raise NothingCalm
 
-    def _with_mistakes(self, pool: Group) -> float:
+    def _stands_out(self, total: float, pool: Group) -> bool:
+        """Whether a norm is far above the pool's, and not because terms cancel there by chance."""
+        if total <= _ABOVE_POOL * self.norm(pool):
+            return False
+        if total > _BEYOND_CHANCE * self.norm(pool) or len(pool) == 1:
+            return True
+        halves = [*filter(math.isfinite, map(self.norm, _halves(pool)))]
+        return total > _ABOVE_POOL * max(halves, default=0) / math.sqrt(2)
+
+    def _with_mistakes(self, pool: Group, total: float) -> float:
         """The norm of the pool if the model gets a few of its examples wrong.
 
         Late in training, one such example can hold nearly all of a healthy batch's gradient.
         """
-        norms = [self._measure(self._batch.mismatched(pool, seed)) for seed in range(2)]
-        return max(min(filter(math.isfinite, norms), default=0), self.norm(pool))
+        norm = self._measure(self._batch.mismatched(pool, seed=0))
+        if total <= _BEYOND_CHANCE * norm:
+            # A mismatch can make a spike of its own, which must not hide a real one.
+            norm = min(norm, self._measure(self._batch.mismatched(pool, seed=1)))
+        return max(norm if math.isfinite(norm) else 0, self.norm(pool))
 
-    def _peel(self, group: Group, pool: Group, total: float, calm: float) -> list[int]:
-        """The examples of a group that raise the norm far above `calm`. There is at least one."""
+    def _peel(self, rest: Group, pool: Group, calm: float) -> list[int]:
+        """The examples that raise the norm far above `calm`. There is at least one."""
+        total, group = self.norm(rest), _without(rest, pool)
         # Only the largest are looked for now, as their search is the shortest.
         bar = max(2 * calm, math.sqrt(total * calm) if calm else 0, total / (4 * len(group)))
 
@@ -117,8 +134,12 @@ class Search:
                 pending += untested
             found.append(group[0])
             # One gradient clears all that is left, if there was a single bad example.
-            if len(found) == 1 and not is_high([i for part in pending for i in part]):
+            if len(found) == 1 and self.norm(_without(rest, found)) < bar:
                 return found
+            if len(found) == 1 and bar > 2 * calm and not is_high(found):
+                # None reaches the bar alone, so there are many mild ones.
+                bar, group, found, pending = 2 * calm, _without(rest, pool), [], []
+                continue
             while pending and not is_high(pending[-1]):
                 pending.pop()
             if not pending:
@@ -131,8 +152,9 @@ class Search:
             return {}
         without = self.norm(rest)
         # The gradients of a few parameters can cancel by chance, and leave a tiny norm.
-        usual = max(without, statistics.median([*filter(math.isfinite, self._noise)] or [0]))
-        spike = max(SPIKE, _LONE_SPIKE ** (1 / len(rest)))
+        noise = [*filter(math.isfinite, self._noise)] or [0]
+        usual = max(without, *noise[:2], statistics.median(noise))
+        spike = least_spike(len(rest))
         norms = {i: self.norm([*rest, i], rest) for i in suspects}
         bars = {i: max(spike * usual, _ABOVE_MISTAKES * calm) for i, calm in suspects.items()}
         bad = [i for i in suspects if norms[i] >= bars[i] and norms[i]]
@@ -140,7 +162,8 @@ class Search:
         milder = [i for i in suspects if i not in bad and norms[i] > 1.5 * usual]
         if 1 < len(milder) <= self._batch.size / 4:
             calm = max(usual, *(suspects[i] for i in milder))
-            bad += milder if self.norm([*rest, *milder], rest) >= spike * calm else []
+            if self.norm([*rest, *milder], rest) >= max(spike, _JOINT_SPIKE) * calm:
+                bad += milder
         ratios = {i: norms[i] / without if without else math.inf for i in bad}
         return dict(sorted(ratios.items(), key=lambda item: (-item[1], -norms[item[0]], item[0])))
 
@@ -148,3 +171,7 @@ class Search:
 def _halves(group: Group) -> tuple[Group, Group]:
     middle = len(group) // 2
     return group[:middle], group[middle:]
+
+
+def _without(group: Group, others: Group) -> list[int]:
+    return sorted(set(group) - set(others))
