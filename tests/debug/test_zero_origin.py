@@ -190,3 +190,13 @@ def test_bad_calls_name_the_function():
         gg.find_zero_origin(lambda w: (w.sum(), w), W)
     with pytest.raises(TypeError, match="find_zero_origin needs the values"):
         jax.jit(lambda w: gg.find_zero_origin(jnp.sum, w))(W)
+
+
+@pytest.mark.sweep
+def test_a_linear_solve_is_not_blamed_for_the_stop_gradient_inside_it():
+    def loss_fn(w):
+        solution = jnp.linalg.solve(w + jnp.eye(3), X[0])
+        return jnp.sum(jnp.round(solution))  # dies
+
+    origin = gg.find_zero_origin(loss_fn, W)[""]
+    assert (origin.line, "Other paths" in origin.hint) == (marked_line(loss_fn), False)

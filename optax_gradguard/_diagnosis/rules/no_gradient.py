@@ -16,6 +16,7 @@ EXPLAINS = ("lost_updates",)
 # LoRA's first steps, and those of a layer behind a gate of zero, have no gradient and are healthy.
 _LEAST_STEPS = 8
 _TINY = 1e-8
+_FIND = "find_zero_origin(loss_fn, params, batch) names the line where the gradient dies"
 _BIAS = re.compile(r"bias|offset|beta|^\W*b\d*\W*$|\bb_|_b\b|^\W*b[qkvo]\W*$", re.IGNORECASE)
 
 
@@ -38,10 +39,11 @@ def find(case: Case) -> Iterator[Finding]:
     message += f", the gradient is {f'under {number(peak * 1.01)}' if peak else 'exactly 0'}"
     message += " from the first recorded step on." if is_from_start else " from then on."
     advice = (
-        "Look just after that leaf for a stop_gradient, rounding, sampling or a dead ReLU, or see "
-        "that the loss uses it. If it is frozen on purpose, leave it out of the tree."
+        f"{_FIND}, or says that the loss never uses it. If it is frozen on purpose, leave it out "
+        "of the tree."
         if is_from_start
-        else "Its units have died or saturated. Lower the rate about 3-fold, or add normalisation."
+        else "Its units have died or saturated. Lower the rate about 3-fold, or add normalisation. "
+        f"Given the latest params, {_FIND}."
     )
     yield case.finding(
         "no_gradient", "No gradient", step, columns, message, advice, is_failing=True

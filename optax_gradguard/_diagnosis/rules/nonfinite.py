@@ -18,7 +18,16 @@ EXPLAINS = ("stuck", "diverged", "no_gradient", "rolled_back")
 # A fault that is dealt with at this many of the last steps in a row has not passed.
 _LASTING = 5
 _CAUSES_OF_SKIPS = ("nonfinite", "exploding", "update/nonfinite")
-_REPLAY = "To find the line that made it, replay that step's batch with find_nan_origin."
+_REPLAY = (
+    "To find the line that made it, replay that step's batch with "
+    "find_nan_origin(loss_fn, params, batch). find_bad_examples names the examples behind it."
+)
+_REPLAY_STEP = (
+    "To find the line that made it, replay that step with find_step_origin(step_fn, *args)."
+)
+_KEEP = (
+    "If that step's inputs are gone, run again under capture(step_fn, directory), which saves them."
+)
 
 
 def find(case: Case) -> Iterator[Finding]:
@@ -68,11 +77,14 @@ def _in_leaves(case: Case) -> Iterator[Finding]:
     marks = marks[case.indices] if len(case.indices) else marks
     was_stopped = action != Action.FLAG and (action is not None or case.is_guarded)
     is_failing = _lasts(marks, _LASTING if was_stopped else 1)
-    advice = _REPLAY
+    advice = f"{_REPLAY} {_KEEP}"
     if case.history.signal == "model_state":
-        advice = "Look for a NaN in that step's batch."
+        advice = f"{_REPLAY_STEP} {_KEEP}"
     elif case.history.signal != "gradient":
-        advice = "If the gradient was finite, the optimizer made it: check its epsilon and dtype."
+        advice = (
+            "If the gradient was finite, the optimizer made it: check its epsilon and dtype. "
+            f"{_REPLAY_STEP}"
+        )
     elif not was_stopped and is_failing:
         advice += " Then resume from before it, with a guard that skips such steps."
     outcome = said(case, action)
@@ -98,7 +110,7 @@ def _in_updates(case: Case) -> Iterator[Finding]:
         f"{'This dry run let it through.' if is_dry else 'It was kept from the params.'} "
         f"{_extent(case, 'update/nonfinite')}",
         "The usual causes are a division by a norm of zero, and an epsilon that is 0 in float16: "
-        "keep the optimizer's state in float32.",
+        f"keep the optimizer's state in float32. {_REPLAY_STEP} {_KEEP}",
         is_failing=is_dry or _lasts(marks, _LASTING),
     )
 
@@ -120,10 +132,11 @@ def _in_scalars(case: Case) -> Iterator[Finding]:
         logged = marks | ~np.isnan(history.scalars[name]) if name in history.scalars else None
         advice = (
             "The gradient was finite, so look for what only the loss reads: a label out of range, "
-            "or a masked mean over no elements."
+            f"or a masked mean over no elements. {_REPLAY}"
             if is_loss
             else "If the training loss is finite, look at the evaluation's data, and at batch "
-            "statistics, which gg.guard_model_state protects."
+            "statistics, which gg.guard_model_state protects. find_step_origin(step_fn, *args) "
+            "names the line, given the function that returned it."
         )
         yield case.finding(
             "nonfinite",
@@ -160,7 +173,7 @@ def _in_arguments(case: Case) -> Iterator[Finding]:
             [],
             f"The guard skipped {count_of(sum(n for _, n in found), 'step')} with no leaf at "
             "fault. The loss, or another extra argument of update, held a NaN or Inf.",
-            "Check what that step passed as value=, or what its grad_fn returned.",
+            f"Check what that step passed as value=, or what its grad_fn returned. {_REPLAY_STEP}",
             is_failing=False,
             evidence="loss",
         )

@@ -28,6 +28,7 @@ _HARMFUL_JUMP = 1000.0
 _LOSS_DEVIATIONS = 30.0
 _NEIGHBOURS = 3
 _MOST_LISTED = 8
+_FIND = "find_bad_examples(loss_fn, params, batch)"
 
 
 class _Spike(NamedTuple):
@@ -134,8 +135,10 @@ def _finding(case: Case, spike: _Spike) -> Finding:
 
 
 def _advice(case: Case, action: Action | None) -> str:
-    advice = "Look for outliers in that step's batch."
-    if action != Action.FLAG or case.history.signal != "gradient":
+    if case.history.signal != "gradient":
+        return "Look for outliers in that step's batch."
+    advice = f"Look for outliers in that step's batch with {_FIND}."
+    if action != Action.FLAG:
         return advice
     if case.history._dry_run:
         return f"{advice} Without dry_run, such a step is clipped."
@@ -153,6 +156,13 @@ def _flood(case: Case, spikes: list[_Spike]) -> Finding:
     intervals = np.diff(steps)
     period = int(np.median(intervals))
     is_periodic = len(steps) > 3 and not (intervals % period).any()
+    advice = (
+        f"They come every {period:,} steps: look for a bad example, or an epoch's short last batch."
+        if is_periodic
+        else "So many point to outliers in the data, or to a rate at the edge of stability."
+    )
+    if case.history.signal == "gradient":
+        advice += f" At one of those steps, {_FIND} names any outliers."
     return case.finding(
         "spike",
         f"{len(spikes):,} more spikes",
@@ -160,9 +170,7 @@ def _flood(case: Case, spikes: list[_Spike]) -> Finding:
         columns,
         f"At steps {listed}, most often in {case.names(columns)}, and up to "
         f"{number(max(spike.jump for spike in spikes))} times the usual norm.",
-        f"They come every {period:,} steps: look for a bad example, or an epoch's short last batch."
-        if is_periodic
-        else "So many point to outliers in the data, or to a rate at the edge of stability.",
+        advice,
         is_failing=False,
     )
 

@@ -33,7 +33,14 @@ def _advice(case: Case) -> str:
     history = case.history
     if history.exploding[case.tail].any() and not history.nonfinite[case.tail].any():
         return "The bound is below the usual norms. Raise max_norm, or use action='clip'."
-    advice = "Find the cause with find_nan_origin, and resume from a checkpoint before it."
+    # Only a replay of the whole step sees what the optimizer or the model's state made.
+    is_in_gradient = history.signal == "gradient" and history.nonfinite[case.tail].any()
+    tool = (
+        "find_nan_origin(loss_fn, params, batch)"
+        if is_in_gradient
+        else "find_step_origin(step_fn, *args)"
+    )
+    advice = f"Find the cause with {tool}, and resume from a checkpoint before it."
     has_rollback = "rollback" in history.events
     return (
         advice

@@ -15,6 +15,7 @@ from optax_gradguard._text.escaping import list_paths
 from optax_gradguard.debug._examples.batch import Arrays, Batch
 from optax_gradguard.debug._examples.search import NothingCalm, Search
 from optax_gradguard.debug._origins.call import Call
+from optax_gradguard.debug._origins.reporting import plain_settings
 
 
 def find_bad_examples(
@@ -65,7 +66,7 @@ def find_bad_examples(
         >>> gg.find_bad_examples(loss_fn, 0.0, batch)
         {5: inf, 2: 1001.0}
     """
-    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+    with plain_settings():
         examples = Batch(batch, axis)
 
         # The examples come last, so that their arrays are the last of the call's.

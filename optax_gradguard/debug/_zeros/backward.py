@@ -9,7 +9,7 @@ import numpy as np
 
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard._jax.primitives import CUSTOM_RULES
-from optax_gradguard.debug._zeros.slopes import Mask, of_operands, placed_like
+from optax_gradguard.debug._zeros.slopes import Mask, is_opaque, of_operands, placed_like
 from optax_gradguard.debug._zeros.tape import Tape
 from optax_gradguard.debug._zeros.trail import End, Follower, Trail
 
@@ -61,7 +61,7 @@ def find_lost(
         return Lost(end, trail, "underflows", size)
     if end.op.name in CUSTOM_RULES:
         return Lost(end, trail, "rule", size)
-    return Lost(end, trail, "unknown" if end.op.name == "shard_map" else "cancels", size)
+    return Lost(end, trail, "unknown" if is_opaque(end.op) else "cancels", size)
 
 
 def _within(follower: Follower, end: End, arriving: list[Any]) -> Lost | None:

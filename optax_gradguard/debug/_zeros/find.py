@@ -1,23 +1,21 @@
 """`find_zero_origin`: from a leaf with no gradient to the line at which it dies."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from optax_gradguard._jax.primitives import CUSTOM_RULES
 from optax_gradguard.debug._origins.call import Call
 from optax_gradguard.debug._origins.printing import few, source_line, where
-from optax_gradguard.debug._origins.program import Program
+from optax_gradguard.debug._origins.reporting import calling_frame, plain_settings
 from optax_gradguard.debug._origins.sites import label_sites
-from optax_gradguard.debug._origins.source import Frame, stack_of, user_frames
+from optax_gradguard.debug._origins.source import Frame, library_frames, stack_of, user_frames
 from optax_gradguard.debug._zeros import hints
 from optax_gradguard.debug._zeros.backward import find_lost
 from optax_gradguard.debug._zeros.origin import ZeroOrigin, ZeroOrigins
 from optax_gradguard.debug._zeros.slopes import FLAT, Mask
-from optax_gradguard.debug._zeros.tape import Tape
+from optax_gradguard.debug._zeros.tape import Tape, as_differentiated
 from optax_gradguard.debug._zeros.trail import End, Follower
 
 # A leaf with no larger element is checked for saturation, which seldom leaves exactly 0.
@@ -57,13 +55,11 @@ def find_zero_origin(
         >>> list(origins), origins["['scale']"].hint
         (["['scale']"], 'round is flat between its jumps, so it has no gradient. ...')
     """
-    frame = sys._getframe(1)
-    caller = Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+    with plain_settings():
         call = Call(loss_fn, (params, *args), has_aux, name="find_zero_origin", wrt=wrt)
         origins = ZeroOrigins()
         if peaks := _faint_leaves(call):
-            search = _Search(call, caller)
+            search = _Search(call, calling_frame())
             with np.errstate(all="ignore"):
                 found = {call.paths[i]: search.explain(i, peak) for i, peak in peaks.items()}
             origins.update({path: origin for path, origin in found.items() if origin})
@@ -91,8 +87,7 @@ class _Search:
     def __init__(self, call: Call, caller: Frame) -> None:
         self._call, self._caller = call, caller
         jaxpr = label_sites(call.trace(call.loss, *call.arrays), keep_lines=True)[0]
-        # The gradient runs a custom rule in place of the function's body.
-        self._tape = Tape(Program(jaxpr, whole=CUSTOM_RULES), call.arrays, wanted=[0])
+        self._tape = Tape(as_differentiated(jaxpr), call.arrays, wanted=[0])
         self._one = np.ones((), jaxpr.out_avals[0].dtype)
         self._exact, self._lenient = Follower(0), Follower(FLAT)
 
@@ -134,8 +129,9 @@ class _Search:
         return [] if is_through else follower.within_loops(trail.ends)
 
     def _origin(self, cause: hints.Cause, others: list[End]) -> ZeroOrigin:
+        stack = stack_of(cause.op.path)
         # Where `loss_fn` is itself a library function, the user's only line is the call to us.
-        frames = user_frames(stack_of(cause.op.path)) or (self._caller,)
+        frames = user_frames(stack) or (self._caller,)
         last, hint = frames[-1], cause.hint
         stacks = [
             user_frames(stack_of(end.op.path)) for end in others if not hints.is_aside(end.op)
@@ -143,4 +139,11 @@ class _Search:
         if lines := dict.fromkeys(where(x[-1]) for x in stacks if x and x[-1] != last):
             hint += f" Other paths from the leaf end at {', '.join(few(list(lines)))}."
         source = source_line(last.file, last.line).strip()
-        return ZeroOrigin(file=last.file, line=last.line, source=source, frames=frames, hint=hint)
+        return ZeroOrigin(
+            file=last.file,
+            line=last.line,
+            source=source,
+            frames=frames,
+            library_frames=library_frames(stack),
+            hint=hint,
+        )

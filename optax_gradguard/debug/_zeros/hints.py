@@ -16,6 +16,7 @@ from optax_gradguard.debug._zeros.slopes import (
     ACTIVATIONS,
     FLAT,
     SATURATING,
+    is_opaque,
     is_softmax,
     rule_name,
 )
@@ -210,7 +211,7 @@ def _has_none_here(end: End) -> str:
         )
     if op.loop and not end.tape.steps(op).carries:
         return "This loop takes no step, so the loss does not use the leaf."
-    if op.bodies or op.name == "shard_map":
+    if is_opaque(op):
         return _somewhere_in(op)
     return f"The derivative of {op.name} is 0 at its inputs, {_span(_reached(end))}."
 

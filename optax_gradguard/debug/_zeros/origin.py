@@ -4,7 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from optax_gradguard.debug._origins.printing import called_by, few, render, shorten, where
+from optax_gradguard.debug._origins.printing import (
+    called_by,
+    few,
+    render,
+    shorten,
+    source_line,
+    where,
+)
 from optax_gradguard.debug._origins.source import Frame
 
 
@@ -20,6 +27,7 @@ class ZeroOrigin:
         line: the line's number.
         source: the line's text, or `""` where Python has none, as in a REPL.
         frames: the user's calls as `(file, line, function)`, from the loss function to that line.
+        library_frames: the calls beneath that line, if it led into a library other than JAX.
         hint: why the gradient dies there, and the usual cure.
 
     Examples:
@@ -34,6 +42,7 @@ class ZeroOrigin:
     line: int | None = None
     source: str = ""
     frames: tuple[Frame, ...] = dataclasses.field(default=(), repr=False)
+    library_frames: tuple[Frame, ...] = dataclasses.field(default=(), repr=False)
     hint: str
 
     def __str__(self) -> str:
@@ -60,7 +69,13 @@ def _text(origin: ZeroOrigin, paths: Sequence[str]) -> str:
     headline = (
         f"The gradient dies at {where(origin.frames[-1])}" if origin.frames else "No gradient"
     )
-    facts = called_by(origin.frames)
+    facts = []
+    for inner in origin.library_frames[-1:]:
+        facts += [
+            ("inside", where(inner)),
+            ("", shorten(source_line(inner.file, inner.line).strip())),
+        ]
+    facts += called_by(origin.frames)
     if paths:
         facts.append(("leaves", ", ".join(few([shorten(x) or "the whole tree" for x in paths]))))
     return render(headline, origin.file, origin.line, [*facts, ("hint", origin.hint)])

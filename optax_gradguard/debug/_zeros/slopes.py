@@ -85,6 +85,12 @@ def is_softmax(op: Op) -> bool:
     return op.name == "div" and "softmax" in library_functions(op.path)
 
 
+def is_opaque(op: Op) -> bool:
+    """Whether an operation runs other operations, so that its name says nothing of a cause."""
+    is_simple = op.name.startswith(("scatter", "reduce"))
+    return op.name == "call_hi_primitive" or (bool([*jaxprs_in(op.eqn.params)]) and not is_simple)
+
+
 def rule_name(op: Op) -> str:
     """The name of the function that has a custom rule."""
     return next(jaxprs_in(op.eqn.params)).debug_info.func_name

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from optax_gradguard._core.paths import has_norm
-from optax_gradguard._jax.primitives import as_call
+from optax_gradguard._jax.jaxprs import jaxprs_in, walk
+from optax_gradguard._jax.primitives import CUSTOM_RULES, as_call
 from optax_gradguard.debug._origins.program import Loop, Op, Program
 from optax_gradguard.debug._zeros.slopes import Mask, pass_on
 
@@ -116,6 +117,13 @@ class Steps:
 
     def _state(self, step: int) -> tuple[Any, ...]:
         return self._consts, self.carries[step], self._slices, np.int32(self.loop.index_at(step))
+
+
+def as_differentiated(jaxpr: Any) -> Program:
+    """A program that inlines only the calls which JAX differentiates through their bodies."""
+    equations = (eqn for inner in walk(jaxpr) for eqn in inner.eqns)
+    bodiless = {eqn.primitive.name for eqn in equations if not [*jaxprs_in(eqn.params)]}
+    return Program(jaxpr, whole=CUSTOM_RULES | {"custom_linear_solve", *bodiless})
 
 
 def holds_ref(op: Op) -> bool:
