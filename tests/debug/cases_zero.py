@@ -317,7 +317,7 @@ def cancelled(w, x):
     return jnp.sum(h - h)  # dies
 
 
-@case("derivative of integer_pow is 0")
+@case("derivative of x ** 2 is 0")
 def at_a_minimum(w, x):
     return jnp.sum((w - 0.25) ** 2)  # dies
 
@@ -339,6 +339,27 @@ def at_one_layer_of_a_stack(w, x):
         return jax.nn.relu(h + shift), None  # dies
 
     return jnp.sum(lax.scan(layer, x @ w, jnp.array([2.0, -9.0, 2.0, 2.0]), reverse=True)[0])
+
+
+@case("stop_gradient")
+def truncated_through_time(w, x):
+    def step(h, row):
+        following = jnp.tanh(lax.stop_gradient(h) + row)  # dies
+        return following, 2 * h
+
+    return jnp.sum(lax.scan(step, w[0], x)[1][-1])
+
+
+@case("argsort")
+def sorted_by(w, x):
+    order = jnp.argsort(x @ w)  # dies
+    return jnp.sum(jnp.take_along_axis(x, order, -1) * x)
+
+
+@case("underflow in a cast to float16")
+def input_underflows(w, x):
+    tiny = (1e-9 * x).astype(jnp.float16)
+    return jnp.sum(tiny @ w.astype(jnp.float16), dtype=jnp.float32)  # dies
 
 
 @case("stop_gradient")

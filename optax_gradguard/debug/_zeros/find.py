@@ -104,7 +104,9 @@ class _Search:
 
     def _zero(self, masks: list[Mask]) -> ZeroOrigin:
         if ends := self._ends(self._exact, masks):
-            return self._origin(hints.for_end(ends[-1], self._exact, self._call.names), ends[:-1])
+            last = hints.most_telling(ends)
+            others = [end for end in ends if end is not last]
+            return self._origin(hints.for_end(last, self._exact, self._call), others)
         if origin := self._saturation(masks, 0):
             return origin
         lost = find_lost(self._exact, self._tape, masks, [self._one])
@@ -116,7 +118,7 @@ class _Search:
 
     def _saturation(self, masks: list[Mask], peak: float) -> ZeroOrigin | None:
         for end in reversed(self._ends(self._lenient, masks)):
-            cause = hints.for_end(end, self._lenient, self._call.names)
+            cause = hints.for_end(end, self._lenient, self._call)
             if cause.is_saturation:
                 left = " What is left of the gradient is tiny, but not exactly 0." if peak else ""
                 return self._origin(cause._replace(hint=cause.hint + left), [])

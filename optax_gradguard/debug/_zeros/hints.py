@@ -8,6 +8,7 @@ import numpy as np
 
 from optax_gradguard._jax.primitives import CUSTOM_RULES
 from optax_gradguard._text.escaping import list_paths
+from optax_gradguard.debug._origins.call import Call
 from optax_gradguard.debug._origins.printing import where
 from optax_gradguard.debug._origins.program import Op
 from optax_gradguard.debug._origins.source import library_functions, stack_of, user_frames
@@ -69,8 +70,22 @@ def is_aside(op: Op) -> bool:
     return is_inside or op.name in _COMPARISONS or op.name == "is_finite"
 
 
-def for_end(end: End, follower: Follower, names: Sequence[str]) -> Cause:
-    """Explains an operation with a slope of zero. The loss's inputs have these `names`."""
+def most_telling(ends: Sequence[End]) -> End:
+    """The last end, as the leaf still had an effect up to there.
+
+    If that only picks among a loop's results, as `ys[-1]` does, an end inside the loop says more.
+    """
+    last = ends[-1]
+    if last.op.name in _SELECTIONS:
+        maker = last.tape.program.producers.get(last.op.inputs[0])
+        for end in reversed(ends):
+            if end.tape.entry and end.tape.entry.op is maker and not is_aside(end.op):
+                return end
+    return last
+
+
+def for_end(end: End, follower: Follower, call: Call) -> Cause:
+    """Explains an operation with a slope of zero."""
     if hint := _never_has_slope(end.op):
         return Cause(end.op, hint)
     if hint := _saturation(end):
@@ -78,14 +93,14 @@ def for_end(end: End, follower: Follower, names: Sequence[str]) -> Cause:
     tape, op, masks = end
     if (x := relu_input(tape, op)) is not None and (np.asarray(_reached(end)) <= 0).all():
         if not is_zero(x):
-            return Cause(op, _dead_relu(_reached(end)))
+            return Cause(op, _dead_relu(op, _reached(end)))
         said = "This ReLU's input is exactly 0, where its slope is 0."
-        return _behind_zeros(end, op.inputs, said, names)
+        return _behind_zeros(end, op.inputs, said, call)
     if op.name in _PRODUCTS:
         others = [op.inputs[1 - i] for i, mask in enumerate(masks) if mask is not None]
-        return _product(end, others, names)
+        return _product(end, others, call)
     if op.name in CUSTOM_RULES:
-        return _custom_rule(end, follower, names)
+        return _custom_rule(end, follower, call)
     return Cause(op, _has_none_here(end))
 
 
@@ -213,24 +228,27 @@ def _has_none_here(end: End) -> str:
         return "This loop takes no step, so the loss does not use the leaf."
     if is_opaque(op):
         return _somewhere_in(op)
-    return f"The derivative of {op.name} is 0 at its inputs, {_span(_reached(end))}."
+    name = f"x ** {op.eqn.params['y']}" if op.name == "integer_pow" else op.name
+    return f"The derivative of {name} is 0 at its inputs, {_span(_reached(end))}."
 
 
 def _somewhere_in(op: Op) -> str:
     return f"The gradient dies inside this {op.name}, but it is not possible to tell where or why."
 
 
-def _dead_relu(x: Any) -> str:
+def _dead_relu(op: Op, x: Any) -> str:
+    cure = "check the bias in front of it, lower the rate, or use a leaky ReLU."
+    if op.name == "max":
+        cure = f"In a hinge loss, that means that every margin is met. In a layer, {cure}"
     return (
-        f"This ReLU is dead: its inputs, {_span(x)}, are never above 0. Check the bias in front "
-        "of it, lower the rate, or use a leaky ReLU."
+        f"This ReLU is dead: its inputs, {_span(x)}, are never above 0. {cure[0].upper()}{cure[1:]}"
     )
 
 
-def _product(end: End, others: Sequence[int], names: Sequence[str]) -> Cause:
+def _product(end: End, others: Sequence[int], call: Call) -> Cause:
     factors = [np.asarray(end.tape.values[slot]) for slot in others]
     if any(map(is_zero, factors)):
-        return _behind_zeros(end, others, "The gradient is multiplied by zero.", names)
+        return _behind_zeros(end, others, "The gradient is multiplied by zero.", call)
     if end.op.name != "div" and any((factor == 0).any() for factor in factors):
         return Cause(end.op, "The gradient is multiplied by zero wherever the leaf has an effect.")
     operands = " and ".join(_span(np.asarray(x)) for x in end.tape.operands(end.op))
@@ -238,22 +256,21 @@ def _product(end: End, others: Sequence[int], names: Sequence[str]) -> Cause:
     return Cause(end.op, f"The slope of {end.op.name} is 0 in {dtype}, at operands {operands}.")
 
 
-def _behind_zeros(end: End, slots: Sequence[int], said: str, names: Sequence[str]) -> Cause:
+def _behind_zeros(end: End, slots: Sequence[int], said: str, call: Call) -> Cause:
     """Adds where some zeros come from. If that is a dead ReLU, its line is the one to name."""
     inputs, makers = [], []
     for source in sources_of(end.tape, slots):
         if source.op and (x := relu_input(source.tape, source.op)) is not None and not is_zero(x):
             starved = f"The leaf comes after it, and gets only its zeros{_at(end.op)}."
-            return Cause(source.op, f"{_dead_relu(x)} {starved}")
+            return Cause(source.op, f"{_dead_relu(source.op, x)} {starved}")
         if source.op:
             makers.append(source)
-        elif source.tape.entry is None and source.slot < len(names):
-            inputs.append(names[source.slot])
+        elif source.tape.entry is None and source.slot < len(call.names):
+            inputs.append(source.slot)
     if inputs:
-        said += (
-            f" The zeros come from {list_paths(inputs, 3)}. If that is a weight which starts at "
-            "zero and has a gradient itself, as in LoRA, this passes after one step."
-        )
+        said += f" The zeros come from {list_paths([call.names[i] for i in inputs], 3)}."
+        if min(inputs) < len(call.paths):
+            said += " If that has a gradient itself, as in LoRA, this passes after one step."
     elif makers and (op := makers[0].op):
         x = makers[0].tape.operands(op)[0] if op.inputs else 0
         if op.name == "convert_element_type" and not is_zero(x):
@@ -265,7 +282,7 @@ def _behind_zeros(end: End, slots: Sequence[int], said: str, names: Sequence[str
     return Cause(end.op, said)
 
 
-def _custom_rule(end: End, follower: Follower, names: Sequence[str]) -> Cause:
+def _custom_rule(end: End, follower: Follower, call: Call) -> Cause:
     tape, op, masks = end
     body = tape.enter(op)
     trail = follower.follow(body, masks)
@@ -273,7 +290,7 @@ def _custom_rule(end: End, follower: Follower, names: Sequence[str]) -> Cause:
         last = follower.within_loops(trail.ends[-1:])[-1]
         # Where the function never has a slope, as with rounding, the rule is there to supply one.
         if not _never_has_slope(last.op):
-            cause = for_end(last, follower, names)
+            cause = for_end(last, follower, call)
             rule = f"The custom derivative of {list_paths([rule_name(op)])} gives zeros too."
             return cause._replace(hint=f"{cause.hint} {rule}")
     return Cause(op, _rule_gives_zeros(op))

@@ -30,6 +30,13 @@ class Trail(NamedTuple):
     ends: list[End]
 
 
+def _drops_carry(op: Op, operands: Sequence[Mask], results: Sequence[Mask]) -> bool:
+    """Whether a trail dies in a loop's carry. The slices of early steps may still pass it on."""
+    if not op.loop or all(mask is None for mask in op.loop.split(operands)[1]):
+        return False
+    return all(mask is None for mask in results[: op.loop.num_carry])
+
+
 class Follower:
     """Follows many leaves. Their trails soon merge, and the part in common is worked out once.
 
@@ -65,7 +72,7 @@ class Follower:
                 if mask is not None and slot in tape.needed
             }
             trail.masks.update(reached)
-            if not reached and len(trail.ends) == count:
+            if (not reached and len(trail.ends) == count) or _drops_carry(op, operands, results):
                 trail.ends.append(End(tape, op, operands))
         return trail
 
