@@ -210,9 +210,9 @@ def score(task: Task, trials: int, seed: int) -> collections.Counter[str]:
     return counts
 
 
-def cost(size: int, factor: float, places: int) -> list[Any]:
+def cost(task: Task, stages: list[Any], size: int, factor: float) -> list[Any]:
     """The gradients and compilations of the public function, with one bad example."""
-    task, rng, runs, compiles = digits(jax.random.key(0)), np.random.default_rng(0), [], []
+    rng, runs, compiles = np.random.default_rng(0), [], []
 
     def loss(net: Any, batch: Any) -> jax.Array:
         jax.debug.callback(lambda: runs.append(None))
@@ -223,9 +223,11 @@ def cost(size: int, factor: float, places: int) -> list[Any]:
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     gradients, compilations, hits = [], [], 0
-    for params in list(_stages(task))[::2]:
-        for example in [0, size - 1, *rng.integers(size, size=places - 2).tolist()]:
+    for params in stages:
+        for example in [0, size - 1, *rng.integers(size, size=2).tolist()]:
             batch = _spoil(task, _draw(task, size, rng), example, factor)
+            # With its own label, a trained model would only be surer of the scaled image.
+            batch["y"][example] = (batch["y"][example] + 1) % 10
             runs.clear(), compiles.clear()
             hits += list(gg.find_bad_examples(loss, params, batch)) == [example]
             jax.effects_barrier()
@@ -238,12 +240,14 @@ def cost(size: int, factor: float, places: int) -> list[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=["cost", "held-out"], help="or: tuning")
-    parser.add_argument("--trials", type=int, default=30, help="for each stage and batch size")
+    parser.add_argument("--trials", type=int, default=20, help="for each stage and batch size")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     print(machine(), end="\n\n")
     if "cost" in options.parts:
-        rows = [cost(size, factor, 5) for size in (256, 2560) for factor in (math.nan, 1e6)]
+        task = digits(jax.random.key(options.seed))
+        stages = list(_stages(task))[::2]
+        rows = [cost(task, stages, n, factor) for n in (256, 2560) for factor in (math.nan, 1e6)]
         print(markdown_table(["Batch", "Fault", "Found", "Gradients", "Compilations"], rows))
     for part, tasks in [("tuning", TUNING), ("held-out", HELD_OUT)]:
         rows = []

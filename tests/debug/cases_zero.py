@@ -51,14 +51,14 @@ def gated_round(x):
 gated_round.defjvp(lambda x, t: (gated_round(*x), jnp.where(abs(x[0]) < 0.01, t[0], 0.0)))
 
 
-@case("stop_gradient", quick=True)
+@case("stop_gradient ends it", quick=True)
 def stopped(w, x):
     h = jnp.sin(x @ w)
     h = lax.stop_gradient(h)  # dies
     return jnp.sum(h**2)
 
 
-@case("stop_gradient")
+@case("stop_gradient ends it")
 def stopped_tree(w, x):
     frozen = lax.stop_gradient({"w": w})  # dies
     return jnp.sum(jax.nn.relu(x @ frozen["w"] - 100))
@@ -341,7 +341,7 @@ def at_one_layer_of_a_stack(w, x):
     return jnp.sum(lax.scan(layer, x @ w, jnp.array([2.0, -9.0, 2.0, 2.0]), reverse=True)[0])
 
 
-@case("stop_gradient")
+@case("stop_gradient ends it")
 def truncated_through_time(w, x):
     def step(h, row):
         following = jnp.tanh(lax.stop_gradient(h) + row)  # dies
@@ -362,7 +362,7 @@ def input_underflows(w, x):
     return jnp.sum(tiny @ w.astype(jnp.float16), dtype=jnp.float32)  # dies
 
 
-@case("stop_gradient")
+@case("stop_gradient ends it")
 def in_nested_loops(w, x):
     def inner(h, _):
         return h + lax.stop_gradient(h @ w), None  # dies
@@ -370,7 +370,7 @@ def in_nested_loops(w, x):
     return jnp.sum(lax.fori_loop(0, 2, lambda _, h: lax.scan(inner, h, length=2)[0], x))
 
 
-@case("stop_gradient")
+@case("stop_gradient ends it")
 def after_a_while_loop(w, x):
     h = lax.while_loop(lambda h: h.sum() < 100, lambda h: h + h @ w, x)
     return jnp.sum(lax.stop_gradient(h))  # dies

@@ -13,11 +13,14 @@ from jax import lax
 
 import optax_gradguard as gg
 from tests.debug.cases_zero import CASES, straight_round
+from tests.support import ROOT, python_blocks
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 W = np.full((3, 3), 0.25, np.float32)
 X = np.random.default_rng(0).uniform(0.5, 1.5, (4, 3)).astype(np.float32)
+
+WITH_OTHER_PATHS = {"two_paths", "truncated_through_time", "dead_after_straight_through"}
 
 
 def marked_line(function):
@@ -38,6 +41,7 @@ def test_names_the_line_and_the_reason(name):
     assert (origin.file, origin.line) == (inspect.getfile(function), marked_line(function)), origin
     assert origin.source.endswith("# dies")
     assert words in origin.hint
+    assert ("Other paths" in origin.hint) == (name in WITH_OTHER_PATHS), origin.hint
 
 
 @pytest.mark.parametrize(
@@ -200,3 +204,14 @@ def test_a_linear_solve_is_not_blamed_for_the_stop_gradient_inside_it():
 
     origin = gg.find_zero_origin(loss_fn, W)[""]
     assert (origin.line, "Other paths" in origin.hint) == (marked_line(loss_fn), False)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_manual_shows_what_its_code_prints(capsys):
+    exec(python_blocks("docs/causes.md"), {})
+    page = " ".join((ROOT / "docs/causes.md").read_text(encoding="utf-8").split())
+    lines = capsys.readouterr().out.splitlines()
+    # The page shows a script's name and its lines, which code that is run from a page lacks.
+    shown = [" ".join(x.split()) for x in lines if x.startswith(("example", "  leaves", "  hint"))]
+    assert len(shown) == 6
+    assert [line for line in shown if line not in page] == []

@@ -14,8 +14,6 @@ from optax_gradguard._text.escaping import list_paths
 Arrays = list[np.ndarray]
 """The leaves that hold examples, on the host, each with its examples on the first axis."""
 
-_MISMATCHED = 4
-
 
 class Batch:
     """Separates the leaves that hold examples from the rest, which are passed as they are.
@@ -97,7 +95,8 @@ class Batch:
         """
         rng, arrays = np.random.default_rng(seed), self.only(pool, pool)
         inputs = int(np.argmax([x.size for x in arrays]))
-        for victim in rng.permutation(self.size)[: min(_MISMATCHED, max(self.size // 2, 1))]:
+        count = max(min(4, self.size // 2), self.size // 64)
+        for victim in rng.permutation(self.size)[:count]:
             for position, (x, whole) in enumerate(zip(arrays, self._arrays, strict=True)):
                 if position != inputs:
                     x[victim] = _donor(whole, x[victim], pool, rng)

@@ -123,8 +123,8 @@ _NOTHING_FINITE = (
 )
 _NEXT = "find_nan_origin names the line or the input at fault."
 _NO_REPEATS = (
-    "The batch is finite, but cannot be searched: the loss or its gradient is not finite once an "
-    "example appears twice, as with a distance between pairs. Make the loss safe for that."
+    "The batch is finite, but cannot be searched: the loss or its gradient is not finite for any "
+    "part of it. The loss must be safe when an example appears twice, and when some are missing."
 )
 _ONLY_ONE = (
     "The batch is finite. It has a single example, so a spike cannot be told from the usual."

@@ -72,6 +72,10 @@ class Search:
             # What most examples do is no outlier.
             if math.isfinite(total) and len(found) > len(left):
                 break
+            # Nor is a gradient that is spread over many examples, none of which adds much.
+            is_spread = math.isfinite(total) and total < 2 * self.norm(left)
+            if is_spread and all(self.norm([i], pool) < 2 * calm for i in found):
+                break
             suspects |= dict.fromkeys(found, calm)
             rest, self._noise = left, []
         return self._judge(suspects, rest)
@@ -136,7 +140,8 @@ class Search:
             # One gradient clears all that is left, if there was a single bad example.
             if len(found) == 1 and self.norm(_without(rest, found)) < bar:
                 return found
-            if len(found) == 1 and bar > 2 * calm and not is_high(found):
+            is_joint = len(found) == 1 and total >= _JOINT_SPIKE * calm
+            if is_joint and bar > 2 * calm and not is_high(found):
                 # None reaches the bar alone, so there are many mild ones.
                 bar, group, found, pending = 2 * calm, _without(rest, pool), [], []
                 continue

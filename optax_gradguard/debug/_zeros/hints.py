@@ -11,7 +11,13 @@ from optax_gradguard._text.escaping import list_paths
 from optax_gradguard.debug._origins.call import Call
 from optax_gradguard.debug._origins.printing import where
 from optax_gradguard.debug._origins.program import Op
-from optax_gradguard.debug._origins.source import library_functions, stack_of, user_frames
+from optax_gradguard.debug._origins.source import (
+    jax_functions,
+    library_functions,
+    stack_of,
+    user_frames,
+    writer_of,
+)
 from optax_gradguard.debug._zeros.backward import Lost
 from optax_gradguard.debug._zeros.slopes import (
     ACTIVATIONS,
@@ -64,9 +70,7 @@ def failed(error: Exception) -> str:
 
 def is_aside(op: Op) -> bool:
     """Whether an operation ends only a side path in most models, as the test of a `where` does."""
-    is_inside = op.name == "stop_gradient" and any(
-        name.endswith(("softmax", "logsumexp", "cond")) for name in library_functions(op.path)
-    )
+    is_inside = op.name == "stop_gradient" and not _is_called_by_user(op)
     return is_inside or op.name in _COMPARISONS or op.name == "is_finite"
 
 
@@ -136,6 +140,13 @@ def for_lost(lost: Lost) -> Cause:
     )
 
 
+def _is_called_by_user(op: Op) -> bool:
+    # Under `vmap`, JAX puts a `stop_gradient` of its own on the branches of a `cond`.
+    if jax_functions(op.path) or "cond" in library_functions(op.path[-1:]):
+        return False
+    return writer_of(op.path) in user_frames(stack_of(op.path))
+
+
 def _is_part_of(exp: Op, op: Op) -> bool:
     if any("softmax" in name or name == "logsumexp" for name in library_functions(exp.path)):
         return True
@@ -149,10 +160,13 @@ def _never_has_slope(op: Op) -> str | None:
             f"Sampling with jax.random.{sampler} has no gradient. Differentiate the sample's log "
             "probability (REINFORCE), or use a relaxation such as the Gumbel softmax."
         )
+    if op.name == "stop_gradient" and not _is_called_by_user(op):
+        return "A stop_gradient inside the library function that this line calls ends it."
     if op.name == "stop_gradient":
         return "stop_gradient ends it. If the leaf is not frozen on purpose, remove that call."
     if op.name in ("round", "floor", "ceil", "sign"):
-        return f"{op.name} is flat between its jumps, so it has no gradient. {_STRAIGHT_THROUGH}"
+        name = "Floor division" if "floor_divide" in functions else op.name
+        return f"{name} is flat between its jumps, so it has no gradient. {_STRAIGHT_THROUGH}"
     if op.name in ("argmax", "argmin"):
         return f"{op.name} gives an index, which has no gradient. Use a softmax in its place."
     if op.name in _COMPARISONS or op.name == "is_finite":
