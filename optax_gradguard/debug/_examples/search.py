@@ -62,10 +62,10 @@ class Search:
         suspects: dict[int, float] = {}
         while len(rest) > 1:
             total, pool = self.norm(rest), self._calm_pool(rest)
-            if not self._stands_out(total, pool):
+            if total <= _ABOVE_POOL * self.norm(pool):
                 break
             calm = self._with_mistakes(pool, total)
-            if total <= _ABOVE_MISTAKES * calm:
+            if total <= _ABOVE_MISTAKES * calm or self._is_calm_by_chance(pool, total):
                 break
             found = self._peel(rest, pool, calm)
             left = _without(rest, found)
@@ -101,14 +101,12 @@ class Search:
                 return [example]
         raise NothingCalm
 
-    def _stands_out(self, total: float, pool: Group) -> bool:
-        """Whether a norm is far above the pool's, and not because terms cancel there by chance."""
-        if total <= _ABOVE_POOL * self.norm(pool):
-            return False
+    def _is_calm_by_chance(self, pool: Group, total: float) -> bool:
+        """Whether the pool is far below a norm only because its two halves cancel."""
         if total > _BEYOND_CHANCE * self.norm(pool) or len(pool) == 1:
-            return True
-        halves = [*filter(math.isfinite, map(self.norm, _halves(pool)))]
-        return total > _ABOVE_POOL * max(halves, default=0) / math.sqrt(2)
+            return False
+        halves = filter(math.isfinite, map(self.norm, _halves(pool)))
+        return total <= _ABOVE_POOL * max(halves, default=0) / math.sqrt(2)
 
     def _with_mistakes(self, pool: Group, total: float) -> float:
         """The norm of the pool if the model gets a few of its examples wrong.
@@ -116,7 +114,7 @@ class Search:
         Late in training, one such example can hold nearly all of a healthy batch's gradient.
         """
         norm = self._measure(self._batch.mismatched(pool, seed=0))
-        if total <= _BEYOND_CHANCE * norm:
+        if total <= _BEYOND_CHANCE * norm and norm > 2 * self.norm(pool):
             # A mismatch can make a spike of its own, which must not hide a real one.
             norm = min(norm, self._measure(self._batch.mismatched(pool, seed=1)))
         return max(norm if math.isfinite(norm) else 0, self.norm(pool))
