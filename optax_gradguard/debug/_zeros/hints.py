@@ -27,7 +27,7 @@ from optax_gradguard.debug._zeros.slopes import (
     is_softmax,
     rule_name,
 )
-from optax_gradguard.debug._zeros.tape import holds_ref
+from optax_gradguard.debug._zeros.tape import Tape, holds_ref
 from optax_gradguard.debug._zeros.trail import End, Follower
 from optax_gradguard.debug._zeros.zeros import is_zero, relu_input, sources_of
 
@@ -123,15 +123,10 @@ def for_lost(lost: Lost) -> Cause:
         hint = f"The gradient is at most {lost.size:.3g} here, and underflows to 0 in {dtype.name}."
         return Cause(op, f"{hint} {cure}")
     for other in lost.end.tape.ops:
-        if other.name == "exp" and other.inputs[0] in lost.trail.masks and _is_part_of(other, op):
-            terms = np.asarray(lost.end.tape.values[other.outputs[0]])
-            if (
-                (terms == 1).any()
-                and (terms < FLAT).any()
-                and ((terms == 1) | (terms < FLAT)).all()
-            ):
-                hint = f"This softmax is saturated: each probability is 0 or 1. {_SMALLER_INPUTS}"
-                return Cause(other, hint, is_saturation=True)
+        is_reached = not lost.trail.masks.keys().isdisjoint(other.inputs)
+        if is_reached and _is_one_hot(lost.end.tape, other, op):
+            hint = f"This softmax is saturated: each probability is 0 or 1. {_SMALLER_INPUTS}"
+            return Cause(other, hint, is_saturation=True)
     return Cause(
         op,
         "A gradient arrives here, but its terms add up to exactly 0. That is harmless at a "
@@ -147,10 +142,26 @@ def _is_called_by_user(op: Op) -> bool:
     return writer_of(op.path) in user_frames(stack_of(op.path))
 
 
-def _is_part_of(exp: Op, op: Op) -> bool:
-    if any("softmax" in name or name == "logsumexp" for name in library_functions(exp.path)):
-        return True
-    return user_frames(stack_of(exp.path)) == user_frames(stack_of(op.path))
+def _is_one_hot(tape: Tape, op: Op, near: Op) -> bool:
+    """Whether an operation computes the terms of a softmax, and each of them is 0 or 1.
+
+    A softmax that is written by hand counts if it is on the same line as the operation `near`.
+    """
+    if op.name in CUSTOM_RULES and _names_softmax(rule_name(op)):
+        body = tape.enter(op)
+        return any(_is_one_hot(body, inner, inner) for inner in body.ops)
+    if op.name != "exp":
+        return False
+    is_near = user_frames(stack_of(op.path)) == user_frames(stack_of(near.path))
+    if not is_near and not any(map(_names_softmax, library_functions(op.path))):
+        return False
+    terms = np.asarray(tape.values[op.outputs[0]])
+    ones, zeros = terms == 1, terms < FLAT
+    return bool(ones.any() and zeros.any() and (ones | zeros).all())
+
+
+def _names_softmax(function: str) -> bool:
+    return "softmax" in function or "logsumexp" in function
 
 
 def _never_has_slope(op: Op) -> str | None:
@@ -192,7 +203,7 @@ def _saturation(end: End) -> str | None:
         )
     if name := next((name for name in ACTIVATIONS if name in functions), None):
         return f"This {name} is saturated: it is flat at every input. {_SMALLER_INPUTS}"
-    if op.name == "exp" and any("softmax" in name or name == "logsumexp" for name in functions):
+    if op.name == "exp" and any(map(_names_softmax, functions)):
         return f"This softmax is saturated or masked where the leaf acts. {_SMALLER_INPUTS}"
     name = SATURATING.get(op.name)
     if op.name in CUSTOM_RULES and rule_name(op) == "relu6":
