@@ -64,7 +64,7 @@ def stopped_tree(w, x):
     return jnp.sum(jax.nn.relu(x @ frozen["w"] - 100))
 
 
-@case("round is flat", quick=True)
+@case("round is flat")
 def rounded(w, x):
     h = jnp.round(x @ w)  # dies
     return jnp.sum(h**2)
@@ -82,7 +82,7 @@ def signed(w, x):
     return jnp.sum(h**2)
 
 
-@case("argmax gives an index", quick=True)
+@case("argmax gives an index")
 def hard_choice(w, x):
     chances = jax.nn.softmax(x @ w)
     chosen = jnp.argmax(chances, -1)  # dies
@@ -95,7 +95,7 @@ def ranked(w, x):
     return jnp.sum(jnp.take_along_axis(x, best, -1))
 
 
-@case("comparison", quick=True)
+@case("comparison")
 def compared(w, x):
     fires = x @ w > 1  # dies
     return jnp.sum(jnp.where(fires, x, 0))
@@ -107,7 +107,7 @@ def cast(w, x):
     return jnp.sum(h.astype(jnp.float32))
 
 
-@case("jax.random.categorical", quick=True)
+@case("jax.random.categorical")
 def sampled(w, x):
     logits = jax.nn.log_softmax(x @ w)
     action = jax.random.categorical(jax.random.key(0), logits)  # dies
@@ -120,7 +120,7 @@ def tossed(w, x):
     return jnp.sum(heads * x)
 
 
-@case("ReLU is dead", quick=True)
+@case("ReLU is dead")
 def dead_relu(w, x):
     h = jax.nn.relu(x @ w - 100)  # dies
     return jnp.sum(jax.nn.relu(h))
@@ -147,7 +147,7 @@ def dead_after_straight_through(w, x):
     return jnp.sum(jax.nn.relu(-h - 1))  # dies
 
 
-@case("ReLU is dead", quick=True)
+@case("ReLU is dead")
 def fed_by_a_dead_layer(w, x):
     h = jax.nn.relu(x - 100)  # dies
     h = jax.nn.relu(2 * h)
@@ -163,7 +163,7 @@ def fed_by_a_dead_layer_in_a_scan(w, x):
     return jnp.sum(h @ w)
 
 
-@case("tanh is saturated", quick=True)
+@case("tanh is saturated")
 def saturated_tanh(w, x):
     h = jnp.tanh(x @ w + 50)  # dies
     return jnp.sum(h)
@@ -217,7 +217,7 @@ def saturated_softplus(w, x):
     return jnp.sum(jax.nn.softplus(x @ w - 60))  # dies
 
 
-@case("clip is saturated", quick=True)
+@case("clip is saturated")
 def clipped(w, x):
     h = jnp.clip(x @ w + 5, 0, 1)  # dies
     return jnp.sum(h)
@@ -241,7 +241,7 @@ def weighted_by_zero(w, x):
     return jnp.sum(x) + 0.0 * jnp.sum(w**2)  # dies
 
 
-@case("not taken", quick=True)
+@case("not taken")
 def where_not_taken(w, x):
     h = x @ w
     h = jnp.where(x > 100, h, x)  # dies
@@ -268,7 +268,7 @@ def sliced_away(w, x):
     return jnp.sum(h[:, :3])  # dies
 
 
-@case("custom_jvp rule of blind", quick=True)
+@case("custom_jvp rule of blind")
 def jvp_of_zeros(w, x):
     h = blind(x @ w)  # dies
     return jnp.sum(h)
@@ -295,7 +295,7 @@ def inside_custom_jvp(w, x):
     return jnp.sum(custom(x @ w))
 
 
-@case("underflows to 0 in float16", quick=True)
+@case("underflows to 0 in float16")
 def underflow_in_a_product(w, x):
     h = (x @ w).astype(jnp.float16)
     h = h * jnp.float16(1e-4)  # dies

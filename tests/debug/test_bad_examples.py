@@ -132,6 +132,15 @@ def test_one_mistake_of_a_fitted_classifier_is_no_spike_but_an_outlier_is(share,
         assert list(search(pack(x, y), norm)) == [7]
 
 
+def test_one_mistake_in_a_batch_of_one_class_is_no_spike():
+    x = np.where(np.arange(8) == 5, 1.0, -1.0)[:, None] * np.ones(3)
+
+    def norm(batch):
+        return np.linalg.norm((0.5 + 0.5 * np.tanh(5 * batch[0][:, 0]) - batch[1]) @ batch[0])
+
+    assert search((x, np.zeros(8, int)), norm) == {}
+
+
 @pytest.mark.parametrize("real", [3, 20, 40])
 def test_examples_among_padding_are_not_blamed(real):
     def norm(batch):
@@ -142,7 +151,7 @@ def test_examples_among_padding_are_not_blamed(real):
     assert list(search(regression(64, {1: 1e6}) | mask, norm)) == [1]
 
 
-@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize("axis", [pytest.param(1, marks=pytest.mark.sweep), -1])
 def test_tokens_on_another_axis_beside_leaves_that_lack_it(axis):
     def loss_fn(table, batch, smoothing):
         logits = table[batch["tokens"][:-1]] * batch["temperature"]
@@ -159,6 +168,7 @@ def test_tokens_on_another_axis_beside_leaves_that_lack_it(axis):
     assert gg.find_bad_examples(loss_fn, table, batch, 0.9, has_aux=True, axis=axis) == {10: INF}
 
 
+@pytest.mark.sweep
 def test_each_example_keeps_its_own_key():
     def loss_fn(w, keys):
         return w * jnp.log(jax.vmap(jax.random.uniform)(keys) - 0.1).mean()

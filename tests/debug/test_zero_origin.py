@@ -134,7 +134,9 @@ class Nnx(nnx.Module):
 
 
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.parametrize("kind", [Eqx, Linen, Nnx])
+@pytest.mark.parametrize(
+    "kind", [*(pytest.param(x, marks=pytest.mark.sweep) for x in (Eqx, Linen)), Nnx]
+)
 def test_models_of_each_library(kind):
     key = jax.random.key(0)
     if kind is Eqx:

@@ -144,4 +144,7 @@ def _donor(leaf: np.ndarray, own: Any, pool: Sequence[int], rng: np.random.Gener
     is_common = is_whole and (leaf.size == len(leaf) or differs.sum() > max(2, len(leaf) // 8))
     if not donors.size and (is_common or ((leaf == 0) | (leaf == 1)).all()):
         donors = np.flatnonzero(differs)
+        if not donors.size and leaf.size == len(leaf):
+            # The whole batch is of one class, so the wrong label is that of a class next to it.
+            return np.where(own == 0, 1, own.astype(int) - 1).astype(leaf.dtype)
     return leaf[rng.choice(donors)] if donors.size else own
