@@ -13,7 +13,9 @@ nav:
       - diagnose.md
       - nan.md
       - capture.md
+      - origins.md
       - causes.md
+      - probes.md
       - diagnostics.md
       - metrics.md
       - logs.md

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.ref
 from jax import lax
 
 from optax_gradguard._jax.jaxprs import Equation, opened, run_equation
@@ -24,7 +25,9 @@ REF_ACCESS = "gradguard_ref_access"
 
 
 def is_ref(value: Any) -> bool:
-    return isinstance(value, jax.Ref)
+    """Whether a value is a `jax.Ref`. On JAX 0.7, only its type tells that of a traced one."""
+    aval = getattr(value, "aval", None)
+    return isinstance(value, jax.Ref) or isinstance(aval, jax.ref.AbstractRef)
 
 
 def has_custom_rule(eqn: Equation) -> bool:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.core
 import jax.numpy as jnp
-import jax.ref
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -49,11 +48,6 @@ def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)
     return isinstance(leaf, jax.Array)
-
-
-def is_mutable(leaf: Any) -> bool:
-    """Whether a leaf is a `jax.Ref`. On JAX 0.7, only its type tells that of a traced one."""
-    return is_ref(leaf) or isinstance(getattr(leaf, "aval", None), jax.ref.AbstractRef)
 
 
 def is_nnx(node: Any, base: str | None = None) -> bool:

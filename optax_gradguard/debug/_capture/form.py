@@ -12,10 +12,11 @@ import numpy as np
 from optax_gradguard._core.paths import flatten_with_keys
 from optax_gradguard._jax.callbacks import HOST_SCOPE
 from optax_gradguard._jax.jits import donations_of_plain_jit, is_filter_jit
-from optax_gradguard.debug._capture.arguments import is_array, is_mutable, is_nnx, ties_of
+from optax_gradguard._jax.primitives import is_ref
+from optax_gradguard.debug._capture.arguments import is_array, is_nnx, ties_of
 from optax_gradguard.debug._capture.faults import Check, gauges_of
 from optax_gradguard.debug._capture.saving import warn
-from optax_gradguard.debug._origins.arguments import _argument_names
+from optax_gradguard.debug._origins.arguments import argument_names
 
 
 class Form:
@@ -29,14 +30,14 @@ class Form:
         leaves, self.structure = jax.tree.flatten(tree)
         self.has_keywords, self.ties = has_keywords, ties_of(tree)
         self.paths = ["".join(keys) for keys, _ in flatten_with_keys(tree)]
-        self.refs = [i for i, x in enumerate(leaves) if is_mutable(x)]
+        self.refs = [i for i, x in enumerate(leaves) if is_ref(x)]
         self.is_traced = any(map(is_traced, leaves))
         self.is_changed_in_place: bool | None = None
         self.checks: list[tuple[Any, Check]] = []
         self.offers: list[tuple[Any, Callable[..., Any]]] = []
-        self._names = [*_argument_names(step_fn, len(tree) - has_keywords), "kwargs"]
+        self._names = [*argument_names(step_fn, len(tree) - has_keywords), "kwargs"]
         self._arrays = [
-            i for i, x in enumerate(leaves) if isinstance(x, jax.Array) and not is_mutable(x)
+            i for i, x in enumerate(leaves) if isinstance(x, jax.Array) and not is_ref(x)
         ]
         self._on_host = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray)]
         self._donated: set[int] = set()

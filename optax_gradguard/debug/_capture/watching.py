@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_gradguard._jax.callbacks import HOST_SCOPE, after_everywhere, offer_to_host
+from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard._storage.captures import Capture
-from optax_gradguard.debug._capture.arguments import Template, is_array, is_mutable, plain_arrays
+from optax_gradguard.debug._capture.arguments import Template, is_array, plain_arrays
 from optax_gradguard.debug._capture.faults import NEW, Check
 from optax_gradguard.debug._capture.form import Form, is_traced
 from optax_gradguard.debug._capture.pending import Pending
@@ -54,7 +55,7 @@ class Watcher:
         if form.is_changed_in_place is None:
             form.is_changed_in_place = form.was_changed(leaves, tree)
         after, shape = jax.tree.flatten((result, tree if form.is_changed_in_place else None))
-        read = [x[...] if is_mutable(x) else x for x in after] if form.refs else after
+        read = [x[...] if is_ref(x) else x for x in after] if form.refs else after
         key = [*map(type, read)], [getattr(x, "shape", None) for x in kept + read], shape
         check = _remember(form.checks, key, lambda: form.check(kept, shape, read))
         if not check.results:

@@ -22,7 +22,7 @@ from optax_gradguard.debug._capture.arguments import restore, unflatten_tied
 from optax_gradguard.debug._capture.pending import settle_all
 from optax_gradguard.debug._capture.saving import Saver, summarise
 from optax_gradguard.debug._capture.watching import Watcher
-from optax_gradguard.debug._origins.arguments import _argument_names
+from optax_gradguard.debug._origins.arguments import argument_names
 from optax_gradguard.debug._origins.origin import NanOrigin
 from optax_gradguard.debug._origins.step import find_step_origin
 
@@ -244,7 +244,7 @@ def _find_origin(step_fn: Callable[..., Any], args: Any, has_keywords: bool) -> 
         return step_fn(*values[: len(positional)], **named)
 
     # An origin calls each argument by its name.
-    names = [*_argument_names(step_fn, len(positional)), *keywords]
+    names = [*argument_names(step_fn, len(positional)), *keywords]
     with contextlib.suppress(ValueError):
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
         by_position.__dict__["__signature__"] = inspect.Signature(parameters)

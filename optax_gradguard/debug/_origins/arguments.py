@@ -45,7 +45,7 @@ class Arguments:
                 f"{name} needs the values of its arguments, but got tracers. "
                 "Call it outside jit, grad and vmap."
             )
-        self.argument_names = _argument_names(function, len(args))
+        self.argument_names = argument_names(function, len(args))
         labels = [
             (position, argument, "".join(keys))
             for position, argument in enumerate(self.argument_names)
@@ -108,7 +108,7 @@ def _is_traced(leaf: Any) -> bool:
     return is_nan or isinstance(leaf, jax.Array) or is_ref(leaf)
 
 
-def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
+def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
