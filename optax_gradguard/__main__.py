@@ -17,7 +17,7 @@ from optax_gradguard._storage.opening import open_run
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._views.page import is_page, render_page, require_page_extras
 from optax_gradguard._views.terminal import print_summary
-from optax_gradguard.metrics import BaseProgressBar, JSONProgressBar, RichProgressBar
+from optax_gradguard.metrics import JSONProgressBar, RichProgressBar
 
 _SMALLEST_LOG_WITH_PROGRESS = 16 * 2**20
 _FAILING = 3
@@ -129,15 +129,12 @@ def _open(source: Path) -> Run:
         return open_run(source, "SOURCE")
     # Not `create_progress_bar`, which starts a JAX backend to learn which process it is in.
     console = rich.console.Console(stderr=True)
-    columns = rich.progress.Progress.get_default_columns()
-    with rich.progress.Progress(
-        *columns, console=console, disable=not console.is_terminal
-    ) as shown:
-        bar: BaseProgressBar = JSONProgressBar("Reading", total=size, file=sys.stderr)
-        if console.is_terminal:
-            bar = RichProgressBar(shown, shown.add_task("Reading", total=size))
-        with bar:
+    if not console.is_terminal:
+        with JSONProgressBar("Reading", total=size, file=sys.stderr) as bar:
             return open_run(source, "SOURCE", bar.update)
+    shown = rich.progress.Progress(console=console)
+    with shown, RichProgressBar(shown, shown.add_task("Reading", total=size)) as bar:
+        return open_run(source, "SOURCE", bar.update)
 
 
 if __name__ == "__main__":

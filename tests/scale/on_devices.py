@@ -29,6 +29,9 @@ def make_tx(name, **arguments):
     return gg.guard_anomalous_norms(ADAM, action=name, max_global_norm=2, history=4, **arguments)
 
 
+SWEPT = [*(name for name in ACTIONS if name not in ("clip", "skip_leaf")), "ord=inf", "ord=3"]
+
+
 def gradients():
     """A healthy step, a spike that overflows its squares, a NaN, and a healthy step.
 
@@ -75,7 +78,8 @@ def ours(state):
     ("layout", "name"),
     [
         *((layout, "clip") for layout in LAYOUTS if layout != GRID),
-        *((GRID, name) for name in ["track", *ACTIONS, "ord=inf", "ord=3"]),
+        *((GRID, name) for name in ["track", "clip", "skip_leaf"]),
+        *(pytest.param(GRID, name, marks=pytest.mark.sweep) for name in SWEPT),
     ],
 )
 def test_a_mesh_gives_the_single_device_result(layout, name, explicit):
@@ -126,7 +130,15 @@ def state_specs(tx, specs):
     )
 
 
-@pytest.mark.parametrize("name", ["track", *ACTIONS, "ord=inf", "ord=3"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "track",
+        "clip",
+        "skip_leaf",
+        *(pytest.param(name, marks=pytest.mark.sweep) for name in SWEPT),
+    ],
+)
 def test_shard_map_joins_shards_and_counts_replicated_leaves_once(name):
     mesh, tx = make_mesh(GRID), make_tx(name, axis_name=("data", "model"))
     specs = [{"up": P("data", "model"), "bias": P(), "down": P("model")}]

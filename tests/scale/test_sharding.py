@@ -1,14 +1,18 @@
 import socket
 from pathlib import Path
 
+import pytest
+
 import optax_gradguard as gg
 from tests.support import finish, start_python
 
 HERE = Path(__file__).parent
 
 
-def test_on_four_simulated_devices():
-    finish(start_python("-m", "pytest", "-q", "--tb=short", HERE / "on_devices.py", cpu_devices=4))
+@pytest.mark.parametrize("part", ["not sweep", pytest.param("sweep", marks=pytest.mark.sweep)])
+def test_on_four_simulated_devices(part):
+    tests = "-m", "pytest", "-q", "--tb=short", "-m", part, HERE / "on_devices.py"
+    finish(start_python(*tests, cpu_devices=4))
 
 
 def test_two_processes_skip_together_and_one_writes(tmp_path):

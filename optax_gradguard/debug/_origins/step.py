@@ -70,11 +70,11 @@ def find_step_origin(step_fn: Callable[..., Any], *args: Any) -> NanOrigin | Non
             loops = [slot for op in program.ops if op.loop for slot in op.inputs + op.outputs]
             known = run_compiled(program, inputs, [*program.outputs, *loops])
             faults = _Faults(program, inputs, known)
-            if not faults.names(call.result_names, faults.bad) and not faults.bad[-1].any():
+            if not any(map(np.any, faults.bad)):
                 return None
 
             def locate(fused: bool) -> NanOrigin | None:
-                replay = Replay(program, inputs, known=known, fused=fused)
+                replay = Replay(program, inputs, known={s: known[s] for s in loops}, fused=fused)
                 if (found := faults.first(replay, call.is_mask)) is None:
                     return None
                 birth, masks = found
