@@ -65,7 +65,9 @@ def test_loss_scaling_backs_off_and_then_trains():
     assert names["params"]["w"].tolist() == pytest.approx([1, 1, 1], abs=0.05)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/guard.md", "docs/reading.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/index.md", "docs/guard.md", "docs/reading.md", "docs/migrating.md"]
+)
 def test_the_code_of_the_manual_runs_and_survives(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "manual"}
