@@ -48,7 +48,10 @@ def debug_nans(report: Report, cured: bool, *, mode: str, infs: bool) -> list[St
     try:
         with jax.debug_nans(True), jax.debug_infs(infs), jax.disable_jit(mode == "jit disabled"):
             jax.block_until_ready((jax.jit(fn) if mode == "under jit" else fn)(*args))
-    except FloatingPointError as error:
+    except Exception as error:
+        # JAX's own class of this error sometimes gets out, and is no FloatingPointError.
+        if not type(error).__name__.endswith("FloatingPointError"):
+            raise
         return list(stacks_of(error))
     return []
 
