@@ -82,7 +82,7 @@ def axis_angle(cured):
 
 @GEOMETRY("https://github.com/jax-ml/jax/issues/15798")
 def angle_between_distributions(cured):
-    """Once the fit is exact, `arccos` is taken at 1, where its slope is infinite."""
+    """Our analysis: once the fit is exact, `arccos` is taken at 1, where its slope is infinite."""
 
     def loss(logits, counts):
         target = counts / jnp.sum(counts, axis=-1, keepdims=True)
@@ -122,7 +122,7 @@ def stress_at_rest(cured):
 
 @GEOMETRY("https://github.com/jax-ml/jax/issues/9040")
 def missing_landmarks(cured):
-    """`nanmean` skips missing targets, but the square before it has a NaN slope there."""
+    """Our analysis: `nanmean` skips missing targets, but their square has a NaN slope."""
 
     def loss(params, images, landmarks):
         images = (images - images.mean(0)) / (images.std(0) + 1e-6)

@@ -104,7 +104,7 @@ def handwritten_softmax(cured):
 
 @LAYERS("https://github.com/google-deepmind/optax/pull/1346")
 def focal_loss(cured):
-    """At a confident, right logit, `(1 - p) ** gamma` is taken at 0 with `gamma` below 1."""
+    """Our analysis: at a sure, right logit, `(1 - p) ** gamma` is at 0 with `gamma` below 1."""
 
     def loss(params, x, labels):
         logits = mlp(params, x)[:, 0]

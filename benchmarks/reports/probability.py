@@ -12,7 +12,7 @@ PROBABILITY = Reports()
 
 @PROBABILITY("https://github.com/google-deepmind/distrax/issues/7")
 def squashed_gaussian(cured):
-    """A sample's `tanh` rounds to 1, and its log-density takes the `arctanh` of that."""
+    """Our analysis: a sample's `tanh` rounds to 1, and its density takes `arctanh` of that."""
 
     def loss(params, observations, noise, critic):
         mean, log_std = jnp.split(mlp(params, observations), 2, axis=-1)
