@@ -18,7 +18,7 @@ CORE := tests/transforms/test_side_doors.py tests/transforms/test_skipping.py \
 PYENV_BINS = $(shell root=$$(pyenv root 2>/dev/null) && printf ':%s' "$$root"/versions/*/bin)
 UV_VENV = PATH="$$PATH$(PYENV_BINS)" $(BIN)/uv venv --quiet --clear
 
-.PHONY: demo test lint docs bench bench-rescue bench-diagnose bench-more test-loggers test-libraries \
+.PHONY: demo test lint docs bench bench-rescue bench-diagnose bench-reports bench-more test-loggers test-libraries \
 	test-sweep test-newest test-install versions
 
 demo: $(VENV)/has-demo
@@ -57,8 +57,11 @@ bench-diagnose: $(VENV)/has-bench
 	rm -rf out/diagnose
 	$(BIN)/python -m benchmarks.diagnose
 
+bench-reports: $(VENV)/has-test
+	$(BIN)/python -m benchmarks.nan_tools
+
 bench-more: $(VENV)/has-test
-	for name in sharding element_stats nan_speed step_speed nan_tools nan_observe capture \
+	for name in sharding element_stats nan_speed step_speed nan_observe capture \
 		bad_examples report_page record; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 

@@ -72,7 +72,7 @@ def _is_singular(element: Element) -> bool:
 
 def dropped_by(element: Element) -> Literal["user", "library"] | None:
     """Whose `where` drops a bad value of the loss, if any does."""
-    replay, reached = element.replay, {element.slot}
+    replay, reached, stack = element.replay, {element.slot}, stack_of(element.producer.path)
     while True:
         marks = replay.trail.marks
         for op in replay.trail.ran:
@@ -81,7 +81,7 @@ def dropped_by(element: Element) -> Literal["user", "library"] | None:
                 left = np.count_nonzero(marks.get(op.outputs[0], 0)) if op.outputs else 0
                 cases = [slot for slot in read if slot in op.inputs[1:]]
                 if op.name == "select_n" and any(left < np.count_nonzero(marks[s]) for s in cases):
-                    is_own = writer_of(op.path) in user_frames(stack_of(op.path))
+                    is_own = writer_of(op.path) in user_frames(stack + stack_of(op.path))
                     return "user" if is_own and not is_inside_jax_function(op) else "library"
                 reached.update(op.outputs)
         if replay.entry is None:
