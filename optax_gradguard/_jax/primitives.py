@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jax.ref
 from jax import lax
 
-from optax_gradguard._jax.jaxprs import Equation, opened, run_equation
+from optax_gradguard._jax.jaxprs import Equation, jaxprs_in, opened, run_equation
 
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
 _CALLS = CUSTOM_RULES | {
@@ -82,17 +82,35 @@ def _expansion(eqn: Equation) -> Any:
     else:
         function = primitive.impl
 
-    def expand(*operands: Any) -> Any:
-        return jax.tree.leaves(function(*operands, **eqn.params))
-
+    avals = tuple(atom.aval for atom in eqn.invars)
     try:
-        jaxpr = jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars))
+        jaxpr = _trace(function, avals, tuple(eqn.params.items()))
     except Exception:  # It is then one operation, whose insides are not searched.
         return None
-    is_itself = any(
-        inner.primitive is primitive and inner.params == eqn.params for inner in jaxpr.eqns
-    )
+    is_itself = any(x.primitive is primitive and x.params == eqn.params for x in jaxpr.eqns)
     return None if is_itself or len(jaxpr.out_avals) != len(eqn.outvars) else jaxpr
+
+
+@functools.lru_cache(maxsize=256)
+def _trace(function: Callable[..., Any], avals: Any, params: Any) -> Any:
+    return jax.make_jaxpr(lambda *xs: jax.tree.leaves(function(*xs, **dict(params))))(*avals)
+
+
+def equations(jaxpr: Any) -> list[Equation]:
+    """All that a jaxpr runs, at any depth, with what its primitives are written in."""
+    found, pending, seen = [], [opened(jaxpr)], {}
+    while pending:
+        if id(body := pending.pop()) not in seen:
+            seen[id(body)] = body
+            found += body.eqns
+            pending += [inner for eqn in body.eqns for inner in bodies(eqn)]
+    return found
+
+
+def bodies(eqn: Equation) -> list[Any]:
+    """The jaxprs that an equation runs."""
+    call = as_call(eqn, eqn.invars)
+    return [opened(call[0])] if call else list(jaxprs_in(eqn.params))
 
 
 def backward_rule(eqn: Equation) -> Any:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from optax_gradguard._jax.jaxprs import evaluate
+from optax_gradguard._jax.primitives import equations, is_runtime_check
 from optax_gradguard.debug._origins import hints
 from optax_gradguard.debug._origins.call import Call
 from optax_gradguard.debug._origins.derivatives import describe_in_gradient
@@ -15,7 +16,7 @@ from optax_gradguard.debug._origins.elements import NAN, Index, first, mark
 from optax_gradguard.debug._origins.operation import describe
 from optax_gradguard.debug._origins.origin import NanOrigin
 from optax_gradguard.debug._origins.program import Program
-from optax_gradguard.debug._origins.purifying import has_runtime_checks, purify
+from optax_gradguard.debug._origins.purifying import purify
 from optax_gradguard.debug._origins.replay import Replay
 from optax_gradguard.debug._origins.reporting import (
     calling_frame,
@@ -70,7 +71,7 @@ def find_nan_origin(
         call = Call(loss_fn, (params, *args), has_aux, wrt=wrt)
         compiled = jax.jit(jax.value_and_grad(call.loss, tuple(range(len(call.paths)))))
         jaxpr = call.trace(compiled, *call.arrays)
-        if not has_runtime_checks(jaxpr):
+        if not any(map(is_runtime_check, equations(jaxpr))):
             return _find(call, jax.tree.leaves(compiled(*call.arrays)), caller)
         with outside_mesh():
             jaxpr, inputs = unshard(jaxpr, call.arrays)

@@ -5,7 +5,7 @@ left out. A bad value that a guard keeps from the results is added to one more r
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,6 @@ from optax_gradguard._jax.jaxprs import (
     at_source,
     evaluate,
     is_literal,
-    jaxprs_in,
     opened,
     run_equation,
     scopes_of,
@@ -28,11 +27,11 @@ from optax_gradguard._jax.primitives import (
     NEW_REFS,
     PRINTS,
     REF_ACCESS,
-    as_call,
+    bodies,
     is_ref,
     is_runtime_check,
 )
-from optax_gradguard.debug._origins.rewriting import Cell, Rewriter, named_call
+from optax_gradguard.debug._origins.rewriting import Cell, Rewriter, named_call, retrace
 from optax_gradguard.debug._origins.source import is_in_package, writer_of
 
 _MEASURING = "gradguard_measure"
@@ -58,20 +57,7 @@ def purify(jaxpr: Any, inputs: Sequence[Any], *, alarm: bool = False) -> Any:
             else results
         )
 
-    return jax.make_jaxpr(run)(*inputs)
-
-
-def has_runtime_checks(jaxpr: Any) -> bool:
-    """Whether a library may end a run of the jaxpr with an error."""
-    return any(
-        is_runtime_check(eqn) or any(map(has_runtime_checks, _bodies(eqn)))
-        for eqn in opened(jaxpr).eqns
-    )
-
-
-def _bodies(eqn: Equation) -> Iterable[Any]:
-    call = as_call(eqn, eqn.invars)
-    return [call[0]] if call else jaxprs_in(eqn.params)
+    return retrace(run, jaxpr, inputs)
 
 
 class _Purifier(Rewriter):
@@ -91,7 +77,7 @@ class _Purifier(Rewriter):
     def _changes_equation(self, eqn: Equation) -> bool:
         if eqn.effects or is_runtime_check(eqn) or HOST_SCOPE in scopes_of([eqn]):
             return True
-        return any(map(self.changes_any, _bodies(eqn)))
+        return any(map(self.changes_any, bodies(eqn)))
 
     def _is_guard(self, eqn: Equation) -> bool:
         """Whether an equation looks at values in order to skip the step if they are bad."""

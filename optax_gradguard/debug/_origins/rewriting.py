@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_gradguard._jax.jaxprs import Equation, at_source, evaluate
-from optax_gradguard._jax.primitives import as_call, scan_sizes
+from optax_gradguard._jax.primitives import as_call, equations, scan_sizes
 from optax_gradguard.debug._origins.program import keep_finished
 
 
@@ -101,6 +101,13 @@ class Rewriter:
             (_values(cells), operands[end:]),
         )
         return _unload(cells, state)
+
+
+def retrace(rewrite: Callable[..., Any], jaxpr: Any, inputs: Sequence[Any]) -> Any:
+    """The jaxpr of a function that rewrites another."""
+    # This expands a library's primitives now. During the rewrite they would get its lines.
+    equations(jaxpr)
+    return jax.make_jaxpr(rewrite)(*inputs)
 
 
 def named_call(function: Callable[..., Any], name: Any) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from optax_gradguard._jax.jaxprs import Equation, at_source, walk
 from optax_gradguard._jax.primitives import is_ref
-from optax_gradguard.debug._origins.rewriting import Rewriter, named_call
+from optax_gradguard.debug._origins.rewriting import Rewriter, named_call, retrace
 
 _ONLY_PLACES = frozenset(
     {"device_put", "mesh_cast", "pbroadcast", "pcast", "pvary", "reshard", "sharding_constraint"}
@@ -36,7 +36,7 @@ def unshard(jaxpr: Any, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
     if not any(map(_has_mesh, walk(jaxpr))):
         return jaxpr, list(inputs)
     inputs = [_placed_automatically(x) for x in inputs]
-    return jax.make_jaxpr(functools.partial(_Unsharder().evaluate, jaxpr))(*inputs), inputs
+    return retrace(functools.partial(_Unsharder().evaluate, jaxpr), jaxpr, inputs), inputs
 
 
 def _has_mesh(jaxpr: Any) -> bool:
