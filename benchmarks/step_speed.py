@@ -37,14 +37,17 @@ def seeds_of_ppo(tx: Any) -> Problem:
     return jax.vmap(functools.partial(ppo.train, tx, STEPS)), (keys, empty_at)
 
 
-def transformer(tx: Any) -> Problem:
-    """The demo's model, with a loss that is divided by the number of tokens that count."""
+def transformer(tx: Any, in_gradient: bool = False) -> Problem:
+    """The demo's model, with a loss that is divided by a count of 0, or has a norm of 0."""
     model = char_transformer.CharTransformer(jax.random.key(0))
     params, static = eqx.partition(model, eqx.is_inexact_array)
     batches = char_transformer.sample_windows(char_transformer.load_text()[0], (STEPS, 8), 0)
 
     def loss_fn(params: Any, batch: jax.Array, count: jax.Array) -> jax.Array:
-        return count * char_transformer.loss_fn(eqx.combine(params, static), batch) / count
+        loss = char_transformer.loss_fn(eqx.combine(params, static), batch)
+        if in_gradient:
+            return loss + 1e-3 * jnp.linalg.norm(count * params.positions)
+        return count * loss / count
 
     def step(state: Any, inputs: Any) -> Any:
         loss, grads = jax.value_and_grad(loss_fn)(state[0], *inputs)
@@ -60,6 +63,9 @@ PROBLEMS: dict[str, Callable[[], Problem]] = {
     "PPO, 8 seeds, `stabilize`": lambda: seeds_of_ppo(gg.stabilize(optax.adam(1e-3))),
     "transformer, Adam": lambda: transformer(optax.adam(1e-3)),
     "transformer, the guard": lambda: transformer(gg.guard_anomalous_norms(optax.adam(1e-3))),
+    "the same, in the gradient": lambda: transformer(
+        gg.guard_anomalous_norms(optax.adam(1e-3)), in_gradient=True
+    ),
 }
 
 
@@ -73,7 +79,7 @@ def measure(name: str, side: str) -> float:
         jax.block_until_ready(jax.jit(run)(*args))
     else:
         origin = gg.find_step_origin(run, *args)
-        assert origin and origin.primitive == "div" and origin.iterations[0] == BAD_STEP, origin
+        assert origin and origin.line and origin.iterations[0] == BAD_STEP, origin
     return time.perf_counter() - start
 
 

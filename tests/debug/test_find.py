@@ -139,6 +139,11 @@ def test_differentiates_what_nnx_does_and_spells_it_as_a_report_does():
     assert origin.affected == tuple(gg.grad_norms(nnx.grad(loss_fn)(model, ZERO_ONE)))
 
 
+def test_differentiates_all_of_an_nnx_model_that_has_no_param():
+    model = nnx.Dict(w=nnx.Variable(jnp.asarray(ZERO_ONE)))
+    assert gg.find_nan_origin(lambda model: root(model.w[...]), model).affected == ("['w']",)
+
+
 def test_does_not_donate_its_arguments():
     x = jnp.asarray(ZERO_ONE)
     assert gg.find_nan_origin(jax.jit(lambda x: root(x + 0), donate_argnums=0), x).line

@@ -84,14 +84,8 @@ def find_bad_examples(
             return norm if math.isfinite(loss) and math.isfinite(norm) else math.inf
 
         search = Search(examples, measure)
-        try:
+        with call.tracing():
             is_finite = math.isfinite(search.norm(everyone))
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            error.add_note(
-                "find_bad_examples traces `loss_fn` as jax.jit does. Bind any array that must stay "
-                "concrete beforehand, with functools.partial."
-            )
-            raise
         try:
             found = search.run()
         except NothingCalm:

@@ -1,8 +1,9 @@
 """The arguments of the user's function, as a flat list of arrays."""
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
@@ -75,15 +76,20 @@ class Arguments:
 
     def trace(self, function: Callable[..., Any], *args: Any) -> Any:
         """The jaxpr of a function, under the mesh that was set when the user called."""
-        with jax.sharding.use_abstract_mesh(self._mesh):
-            try:
-                return jax.make_jaxpr(function)(*args)
-            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-                error.add_note(
-                    f"{self._name} traces your function as jax.jit does. Bind any array that must "
-                    "stay concrete beforehand, with functools.partial."
-                )
-                raise
+        with jax.sharding.use_abstract_mesh(self._mesh), self.tracing():
+            return jax.make_jaxpr(function)(*args)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Adds the remedy to JAX's error, if the function turns out to need concrete values."""
+        try:
+            yield
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            error.add_note(
+                f"{self._name} traces your function as jax.jit does. Bind any array that must "
+                "stay concrete beforehand, with functools.partial."
+            )
+            raise
 
     def kind_of(self, position: int) -> Literal["state", "unknown"]:
         """What an array is, as far as the call shows."""

@@ -43,8 +43,8 @@ class Call(Arguments):
         if not self.paths:
             raise ValueError(
                 "`params` holds no floating-point array to differentiate. Pass the model's "
-                f"parameters first, as in {name}(loss_fn, params, batch). Of an nnx model, only "
-                "`nnx.Param` counts, unless `wrt` is another filter."
+                f"parameters first, as in {name}(loss_fn, params, batch). For an nnx model, "
+                "check `wrt`."
             )
         super().__init__(loss_fn, args, name, first=set(self.paths))
 

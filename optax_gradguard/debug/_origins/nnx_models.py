@@ -39,7 +39,11 @@ def models_in(tree: Any) -> list[Any]:
 def differentiated(params: Any, wrt: Any) -> Any:
     """The part of `params` that `nnx.grad` would differentiate, as states."""
     if models_in(params):
-        return as_states(params, _nnx().Param if wrt is None else wrt)
+        if wrt is None:
+            # Whoever trains a model that has no `nnx.Param` does so with a filter of their own.
+            has_params = any(jax.tree.leaves(as_states(x, _nnx().Param)) for x in models_in(params))
+            wrt = _nnx().Param if has_params else ...
+        return as_states(params, wrt)
     if wrt is None:
         return params
     if _nnx() is not None and isinstance(params, _nnx().State):

@@ -68,14 +68,8 @@ def find_zero_origin(
 
 def _faint_leaves(call: Call) -> dict[int, float]:
     """By position, the largest element of each gradient that is zero or nearly so."""
-    try:
+    with call.tracing():
         grads = jax.jit(jax.grad(call.loss, tuple(range(len(call.paths)))))(*call.arrays)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        error.add_note(
-            "find_zero_origin traces `loss_fn` as jax.jit does. Bind any array that must stay "
-            "concrete beforehand, with functools.partial."
-        )
-        raise
     with np.errstate(invalid="ignore"):
         peaks = {i: float(np.abs(np.asarray(x)).max()) for i, x in enumerate(grads) if x.size}
     return {i: peak for i, peak in peaks.items() if peak < _FAINT}
