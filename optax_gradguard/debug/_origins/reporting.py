@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -17,8 +16,6 @@ from optax_gradguard.debug._origins.origin import NanOrigin
 from optax_gradguard.debug._origins.printing import source_line
 from optax_gradguard.debug._origins.search import Birth, NotReproduced
 from optax_gradguard.debug._origins.source import Frame, author, library_frames, user_frames
-
-_Found = TypeVar("_Found", bound=NanOrigin | None)
 
 
 def calling_frame() -> Frame:
@@ -36,7 +33,9 @@ def plain_settings() -> Iterator[None]:
         yield
 
 
-def locate_or_say_why(locate: Callable[[bool], _Found], unknown: NanOrigin) -> _Found | NanOrigin:
+def locate_or_say_why(
+    locate: Callable[[bool], NanOrigin | None], unknown: NanOrigin
+) -> NanOrigin | None:
     """Searches for a fault that is known to be there: one operation at a time, then compiled.
 
     Args:
