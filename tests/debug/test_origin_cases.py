@@ -12,7 +12,9 @@ CASES = SMALL | LAYERS | CONTROL
 
 
 @pytest.mark.usefixtures("standard_promotion", "quick_compiles")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [*SMALL, *CONTROL, *(pytest.param(name, marks=pytest.mark.sweep) for name in LAYERS)]
+)
 def test_finds_the_line_phase_and_iteration(name):
     case = CASES[name]
     fn, args = case.build()

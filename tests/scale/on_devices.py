@@ -77,7 +77,7 @@ def ours(state):
 @pytest.mark.parametrize(
     ("layout", "name"),
     [
-        *((layout, "clip") for layout in LAYOUTS if layout != GRID),
+        *(pytest.param(x, "clip", marks=pytest.mark.sweep) for x in LAYOUTS if x != GRID),
         *((GRID, name) for name in ["track", "clip", "skip_leaf"]),
         *(pytest.param(GRID, name, marks=pytest.mark.sweep) for name in SWEPT),
     ],
@@ -99,7 +99,7 @@ def test_a_mesh_gives_the_single_device_result(layout, name, explicit):
 
 
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
-@pytest.mark.parametrize("name", ["clip", "skip_leaf"])
+@pytest.mark.parametrize("name", [pytest.param("clip", marks=pytest.mark.sweep), "skip_leaf"])
 def test_layers_of_a_stacked_leaf_may_lie_on_different_devices(name, explicit):
     mesh, tx = make_mesh(GRID, explicit), make_tx(name, stacked="*down*")
     expected = on_one_device(name, stacked="*down*")

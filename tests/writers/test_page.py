@@ -33,6 +33,15 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 
 
+def wait_until(page, condition):
+    """Playwright's own wait evaluates text within the page, which the page's policy forbids."""
+    for _ in range(1200):
+        if page.evaluate(condition):
+            return
+        page.wait_for_timeout(100)
+    pytest.fail(f"Never true: {condition}")
+
+
 def visit(browser, log):
     """Opens a log's page. At the end, it must have asked for nothing and raised nothing."""
     assert main(["report", str(log)]) == 0
@@ -154,7 +163,7 @@ def test_a_finding_brings_its_step_and_leaf_into_view(page):
     page.evaluate("Plotly.relayout('heatmap', {'yaxis.range[0]': 4.5, 'yaxis.range[1]': 3.5})")
     assert "It was clipped." in page.text_content("#findings li:has-text('step 3')")
     page.click("#findings button >> text='step 3'")
-    page.wait_for_function("document.activeElement.id === 'leaf-section'")
+    wait_until(page, "document.activeElement.id === 'leaf-section'")
     assert step_ranges(page) == [[0, 20]] * 3
     assert (page.text_content("#leaf-name"), heatmap_labels(page)) == (HOSTILE, PATHS)
     box = page.locator("#leaf").bounding_box()
@@ -166,7 +175,7 @@ def test_the_keyboard_alone_zooms_in_and_out(page, keys):
     whole = step_ranges(page)
     page.focus("#findings button >> text='step 60'")
     page.keyboard.press("Enter")
-    page.wait_for_function("document.activeElement.id === 'leaf-section'")
+    wait_until(page, "document.activeElement.id === 'leaf-section'")
     assert step_ranges(page) != whole
     for key in keys:
         page.keyboard.press(key)
@@ -175,7 +184,7 @@ def test_the_keyboard_alone_zooms_in_and_out(page, keys):
 
 def test_at_phone_width_the_plots_are_readable_and_keep_the_layers_number(long_page):
     long_page.set_viewport_size({"width": 420, "height": 800})
-    long_page.wait_for_function("byId('leaf').layout.width < 420")
+    wait_until(long_page, "byId('leaf').layout.width < 420")
     for plot in PLOTS:
         assert long_page.locator(f"#{plot} .nsewdrag").first.bounding_box()["width"] > 190
     assert [re.sub(r"\D", "", label) for label in heatmap_labels(long_page)] == ["0", "1"]
@@ -193,7 +202,7 @@ def test_a_leaf_that_is_zero_after_a_spike_keeps_a_log_axis_and_its_dip_is_expla
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_colours_follow_the_system_and_text_has_contrast(page, scheme):
     page.emulate_media(color_scheme=scheme)
-    page.wait_for_function("byId('leaf').layout.paper_bgcolor === colour('paper')")
+    wait_until(page, "byId('leaf').layout.paper_bgcolor === colour('paper')")
 
     def luminance(name):
         channels = np.frombuffer(bytes.fromhex(page.evaluate("colour", name)[1:]), np.uint8) / 255

@@ -64,7 +64,9 @@ def summarised(source):
     return +counts
 
 
-@pytest.mark.parametrize("seeds", np.arange(240).reshape(4, -1).tolist(), ids=range(4))
+@pytest.mark.parametrize(
+    "seeds", [range(120), pytest.param(range(120, 240), marks=pytest.mark.sweep)], ids=str
+)
 def test_every_counted_fault_is_in_the_summary_and_none_is_invented(tmp_path, seeds):
     for seed in seeds:
         check_one_run(tmp_path / f"{seed}.jsonl", seed)

@@ -24,6 +24,7 @@ from optax_gradguard.debug._capture.saving import Saver, summarise
 from optax_gradguard.debug._capture.watching import Watcher
 from optax_gradguard.debug._origins.arguments import argument_names
 from optax_gradguard.debug._origins.origin import NanOrigin
+from optax_gradguard.debug._origins.source import short_name
 from optax_gradguard.debug._origins.step import find_step_origin
 
 _P = ParamSpec("_P")
@@ -75,7 +76,8 @@ class CapturedStep(Generic[_P, _R]):
             )
 
         saved, (template, form) = read_capture(paths[index]), saver.calls[index]
-        what = f"{_which_step(saved)} was saved as {paths[index]} for {summarise(saved.reasons)}."
+        file = short_name(str(paths[index]))
+        what = f"{_which_step(saved)} was saved as {file} for {summarise(saved.reasons)}."
         if jax.process_count() > 1:
             return _NoOrigin(f"{what} {_IN_ONE_PROCESS}")
         like = unflatten_tied(form.structure, template.like, form.ties)
