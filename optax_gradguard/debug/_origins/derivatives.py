@@ -21,6 +21,7 @@ from optax_gradguard.debug._origins.search import Element
 from optax_gradguard.debug._origins.sites import Path, site_of
 from optax_gradguard.debug._origins.source import (
     Frame,
+    is_in_own_backward_rule,
     is_users_own,
     library_functions,
     place_of,
@@ -95,7 +96,8 @@ def describe_in_step(element: Element) -> Operation:
         twin = find_twin(element, step, alike[0], _place)
     if twin:
         return _as_derivative(twin, seen)
-    seen = dataclasses.replace(seen, backward=True)
+    in_rule = is_in_own_backward_rule(seen.stack)
+    seen = dataclasses.replace(seen, backward=True, in_custom_rule=in_rule)
     paths = (route[-1][1].path for route in forward)
     calls = (p[: i + 1] for p in paths for i, eqn in enumerate(p) if has_custom_rule(eqn))
     line = writer_of(op.path)

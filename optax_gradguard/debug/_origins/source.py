@@ -88,6 +88,13 @@ def is_users_own(path: Sequence[Equation]) -> bool:
     return not in_library and not jax_functions(path)
 
 
+def is_in_own_backward_rule(stack: Sequence[Frame]) -> bool:
+    """Whether a stack shows JAX calling the user's backward rule, as it does from JAX 0.12.2."""
+    calls = [f for f in stack if f.function == "_flatten_bwd" or author(f.file) not in _MACHINERY]
+    pairs = itertools.pairwise(calls)
+    return any(a.function == "_flatten_bwd" and author(b.file) == "user" for a, b in pairs)
+
+
 def library_functions(path: Sequence[Equation]) -> frozenset[str]:
     """The names of the framework functions, such as `softmax`, that an equation is part of."""
     names = [f.function for f in stack_of(path) if author(f.file) in ("jax", "framework")]

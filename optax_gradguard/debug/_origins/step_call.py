@@ -44,7 +44,8 @@ class StepCall(Arguments):
             name + "".join(keys): value
             for name, tree in trees.items()
             for keys, leaf in flatten_with_keys(_without_records(as_states(tree)))
-            if has_norm(value := contents(leaf)) and isinstance(value, jax.Array | np.ndarray)
+            if has_norm(value := leaf[...] if is_ref(leaf) else contents(leaf))
+            and isinstance(value, jax.Array | np.ndarray)
         }
         self.result_names = list(results)
         return list(results.values())
