@@ -1,5 +1,6 @@
 """The trees, the timer and the tables that the benchmarks share."""
 
+import argparse
 import os
 import statistics
 import time
@@ -71,6 +72,15 @@ def interleave(variants: Mapping[str, Callable[[], Any]], rounds: int) -> dict[s
             jax.block_until_ready(variants[name]())
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(seconds[2:]) for name, seconds in times.items()}
+
+
+def fresh_process_options(description: str | None) -> argparse.Namespace:
+    """The options of a benchmark that calls itself, with `--measure`, for each measurement."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", help="run the problems with this in their name")
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    return parser.parse_args()
 
 
 def machine() -> str:

@@ -4,7 +4,6 @@ Run it with `python -m benchmarks.nan_speed`. Each measurement has a fresh proce
 is cached, and the two sides take turns.
 """
 
-import argparse
 import functools
 import json
 import resource
@@ -21,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.harness import machine, markdown_table
+from benchmarks.harness import fresh_process_options, machine, markdown_table
 from examples import char_transformer
 from optax_gradguard import find_nan_origin
 
@@ -110,11 +109,7 @@ def measure_afresh(name: str, side: str) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="run the problems with this in their name")
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
+    options = fresh_process_options(__doc__)
     if options.measure:
         print(json.dumps(measure(*options.measure)))
         return

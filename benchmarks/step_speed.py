@@ -4,7 +4,6 @@ Run it with `python -m benchmarks.step_speed`. Each measurement has a fresh proc
 is cached, and the two sides take turns.
 """
 
-import argparse
 import functools
 import statistics
 import subprocess
@@ -21,7 +20,7 @@ import optax
 from jax import lax
 
 import optax_gradguard as gg
-from benchmarks.harness import machine, markdown_table
+from benchmarks.harness import fresh_process_options, machine, markdown_table
 from examples import char_transformer
 from tests.debug import ppo
 
@@ -89,11 +88,7 @@ def measure_afresh(name: str, side: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="run the problems with this in their name")
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
+    options = fresh_process_options(__doc__)
     if options.measure:
         print(measure(*options.measure))
         return

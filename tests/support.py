@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -72,6 +73,20 @@ def start_python(*args, cpu_devices=None, cwd=ROOT):
     return subprocess.Popen(
         command, cwd=cwd, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
+
+
+def run_two_processes(script, *args):
+    """Runs a script as two JAX processes, each given its rank, a free port and `args`."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    processes = [start_python(script, rank, port, *args, cpu_devices=2) for rank in (0, 1)]
+    try:
+        for process in processes:
+            finish(process, timeout=180)
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def finish(process, timeout=600):

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.core
@@ -91,10 +91,9 @@ class Arguments:
             )
             raise
 
-    def kind_of(self, position: int) -> Literal["state", "unknown"]:
-        """What an array is, as far as the call shows."""
-        in_model = bool(models_in(self._args[self._owners[position]]))
-        return "state" if in_model else "unknown"
+    def is_state(self, position: int) -> bool:
+        """Whether the call shows that an array is part of a model, and so is no data."""
+        return bool(models_in(self._args[self._owners[position]]))
 
     def is_mask(self, position: int) -> bool:
         """Whether an array is an additive mask, of only zeros and -inf. A model may hold one."""

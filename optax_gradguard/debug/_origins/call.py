@@ -1,7 +1,7 @@
 """One call of the user's loss function, as a function of a flat list of arrays."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -48,8 +48,8 @@ class Call(Arguments):
             )
         super().__init__(loss_fn, args, name, first=set(self.paths))
 
-    def kind_of(self, position: int) -> Literal["state", "unknown"]:
-        return "state" if self._owners[position] == 0 else super().kind_of(position)
+    def is_state(self, position: int) -> bool:
+        return self._owners[position] == 0 or super().is_state(position)
 
     def loss(self, *arrays: Any) -> Any:
         result = self._loss_fn(*self.rebuild(arrays))

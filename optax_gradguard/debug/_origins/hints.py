@@ -136,7 +136,6 @@ BAD_INPUT = (
     "arithmetic with jnp.nan_to_num(x, posinf=0.0, neginf=0.0). If it is a weight or other state, "
     f"{_EARLIER_STEP}"
 )
-BY_KIND_OF_INPUT = {"state": BAD_STATE, "unknown": BAD_INPUT}
 OPTIMIZER_DIVISION = (
     "The optimizer divides by zero. Check that its `eps` is above zero in the dtype of its state "
     "(in float16, 1e-8 is zero), and that no phase of its schedule is zero steps long."
@@ -197,6 +196,10 @@ _CURED_BY_EPSILON = frozenset(
     {NORM_AT_ZERO, NO_SPREAD, ROOT_AT_ZERO, NEGATIVE_ROOT, POWER_BASE}
     | {LOG, DIVISION, EDGE_OF_DOMAIN, ARCCOSH}
 )
+_IN_OPTIMIZER = {
+    **dict.fromkeys((DIVISION, ROOT_AT_ZERO), OPTIMIZER_DIVISION),
+    **dict.fromkeys((OVERFLOW, HALF_OVERFLOW), OPTIMIZER_OVERFLOW),
+}
 _ROOTS = frozenset({"sqrt", "rsqrt", "cbrt", "pow"})
 _EXPONENTIALS = frozenset({"exp", "exp2", "expm1", "sinh", "cosh"})
 _SOFTMAXES = frozenset({"softmax", "softmax_deprecated", "log_softmax", "logsumexp"})
@@ -229,14 +232,8 @@ def _in_optimizer(operation: Operation) -> str | None:
     """The cause, if the operation is in a library's optimizer and not in the user's own code."""
     if not any(map(is_optimizer, beneath_user(operation.stack))):
         return None
-    causes = {
-        DIVISION: OPTIMIZER_DIVISION,
-        OVERFLOW: OPTIMIZER_OVERFLOW,
-        HALF_OVERFLOW: OPTIMIZER_OVERFLOW,
-    }
-    if operation.backward:
-        return THROUGH_OPTIMIZER if _cause(operation) == ROOT_AT_ZERO else None
-    return (causes | {ROOT_AT_ZERO: OPTIMIZER_DIVISION}).get(_cause(operation))
+    causes = {ROOT_AT_ZERO: THROUGH_OPTIMIZER} if operation.backward else _IN_OPTIMIZER
+    return causes.get(_cause(operation))
 
 
 def for_constant(operation: Operation | None, mark: int) -> str:

@@ -9,9 +9,9 @@ from optax_gradguard.debug._origins.printing import (
     Fact,
     called_by,
     few,
+    inside,
     render,
     shorten,
-    source_line,
     where,
 )
 from optax_gradguard.debug._origins.source import Frame
@@ -106,9 +106,7 @@ class NanOrigin:
             facts.append(("operation", f"{subject} gave {outcome}"))
             if operands and not elementwise:
                 facts.append(("operands", f"{operands} (the largest number read from each)"))
-        if self.library_frames:
-            file, line, _ = inner = self.library_frames[-1]
-            facts += [("inside", where(inner)), ("", shorten(source_line(file, line).strip()))]
+        facts += inside(self.library_frames)
         if self.member:
             facts.append(("member", f"{', '.join(map(str, self.member))} of the vmap"))
         if self.iterations:

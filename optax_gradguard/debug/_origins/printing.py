@@ -43,6 +43,14 @@ def _listing(file: str | None, line: int | None) -> list[str]:
     ]
 
 
+def inside(frames: Sequence[Frame]) -> list[Fact]:
+    """The place and the text of a library's innermost line, if there is one."""
+    if not frames:
+        return []
+    file, line, _ = frames[-1]
+    return [("inside", where(frames[-1])), ("", shorten(source_line(file, line).strip()))]
+
+
 def called_by(frames: Sequence[Frame]) -> list[Fact]:
     """The calls that led to the last frame, innermost first."""
     callers = few([where(frame) for frame in reversed(frames[:-1])])

@@ -92,7 +92,7 @@ def report(
     array = np.asarray(replay.program.constants.get(slot))
     if slot not in replay.program.constants and not arguments.is_mask(slot):
         array, argument = np.asarray(arguments.arrays[slot]), arguments.names[slot]
-        hint = hints.BY_KIND_OF_INPUT[arguments.kind_of(slot)]
+        hint = hints.BAD_STATE if arguments.is_state(slot) else hints.BAD_INPUT
     elif birth.given.mark == NAN and array.size > 1:
         argument, hint = None, hints.BAD_CAPTURED_ARRAY
     else:

@@ -4,14 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from optax_gradguard.debug._origins.printing import (
-    called_by,
-    few,
-    render,
-    shorten,
-    source_line,
-    where,
-)
+from optax_gradguard.debug._origins.printing import called_by, few, inside, render, shorten, where
 from optax_gradguard.debug._origins.source import Frame
 
 
@@ -69,13 +62,7 @@ def _text(origin: ZeroOrigin, paths: Sequence[str]) -> str:
     headline = (
         f"The gradient dies at {where(origin.frames[-1])}" if origin.frames else "No gradient"
     )
-    facts = []
-    for inner in origin.library_frames[-1:]:
-        facts += [
-            ("inside", where(inner)),
-            ("", shorten(source_line(inner.file, inner.line).strip())),
-        ]
-    facts += called_by(origin.frames)
+    facts = inside(origin.library_frames) + called_by(origin.frames)
     if paths:
         facts.append(("leaves", ", ".join(few([shorten(x) or "the whole tree" for x in paths]))))
     return render(headline, origin.file, origin.line, [*facts, ("hint", origin.hint)])
