@@ -10,9 +10,15 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 ACTIONS = ["flag", "clip", "zero", "skip_leaf", "skip_step"]
+
+
+def import_nnx():
+    """Flax's nnx. It reads JAX's private names, so on the newest JAX the test may be skipped."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def arrays(**leaves):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import optax_gradguard as gg
-from tests.support import ROOT, all_finite, python_blocks
+from tests.support import ROOT, all_finite, import_nnx, python_blocks
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -52,6 +52,7 @@ def test_linen_names_each_scanned_layer():
 
 
 def test_nnx_paths_have_no_value_at_the_end():
+    import_nnx()
     names = run("with_nnx")
     report = gg.read_report(names["optimizer"])
     assert report.first_nonfinite["['hidden']['kernel']"] == 10

@@ -14,7 +14,7 @@ from jax import lax
 import optax_gradguard as gg
 from optax_gradguard._jax.jaxprs import walk
 from tests.capture.steps import batches, loop, saved_steps, start, step_of
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, import_nnx
 
 TX = optax.apply_if_finite(optax.sgd(0.01, momentum=0.9), 10)
 STEP = step_of(TX)
@@ -188,7 +188,7 @@ def test_a_ref_is_saved_as_it_went_in(tmp_path):
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize("inside", [True, pytest.param(False, marks=pytest.mark.sweep)])
 def test_an_nnx_step_that_changes_its_arguments(inside, tmp_path):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
 
     def step(model, optimizer, x):
         optimizer.update(model, nnx.grad(lambda m: m(jnp.sqrt(x)).sum())(model))

@@ -8,7 +8,7 @@ from jax import lax
 
 import optax_gradguard as gg
 from tests.capture.steps import batches, loop, start, step_of
-from tests.support import python_blocks
+from tests.support import import_nnx, python_blocks
 
 TX = optax.apply_if_finite(optax.sgd(0.01), 10)
 
@@ -79,7 +79,7 @@ def test_a_step_that_cannot_be_traced_points_to_its_file(tmp_path):
 @pytest.mark.sweep
 @pytest.mark.usefixtures("standard_promotion")
 def test_an_nnx_model_with_tied_weights_and_a_guard(tmp_path):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
 
     @nnx.jit
     def step(model, optimizer, x):

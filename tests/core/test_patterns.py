@@ -4,11 +4,11 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax.numpy as jnp
 import pytest
-from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
 import optax_gradguard as gg
+from tests.support import import_nnx
 
 PATHS = [".h[1].w", ".h[2].w", ".h[12].w", "['Dense_0']['bias']", "['Dense_1']['Bias']", ".h1.w"]
 
@@ -52,6 +52,8 @@ def test_a_bad_pattern_is_refused():
 
 
 def test_flax_boxes_add_nothing_to_a_path_but_a_users_value_stays():
+    nnx = import_nnx()
+
     class Own(NamedTuple):
         value: jnp.ndarray
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jax import lax
 from jax.experimental.ode import odeint
 
 from tests.debug.cases import Cases
+from tests.support import import_nnx
 
 LAYERS = case = Cases()
 
@@ -168,6 +168,8 @@ def linen_rnn_with_a_log_feature():
 
 @case("backward")
 def nnx_embedding_of_a_dead_unit():
+    nnx = import_nnx()
+
     class Model(nnx.Module):
         def __init__(self, rngs):
             self.linear = nnx.Linear(3, 4, rngs=rngs)

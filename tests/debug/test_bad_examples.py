@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import optax_gradguard as gg
 from optax_gradguard.debug._examples.batch import Batch
 from optax_gradguard.debug._examples.search import Search
+from tests.support import import_nnx
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -180,6 +180,7 @@ def test_each_example_keeps_its_own_key():
 
 @pytest.mark.usefixtures("standard_promotion")
 def test_an_nnx_model_with_batch_normalisation_is_left_as_it_was():
+    nnx = import_nnx()
     rngs = nnx.Rngs(0)
     norm = nnx.BatchNorm(4, rngs=rngs)
     model = nnx.Sequential(norm, nnx.Linear(4, 1, rngs=rngs))

@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import optax_gradguard as gg
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, import_nnx
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -104,6 +103,8 @@ def test_takes_boxed_linen_parameters():
 
 
 def test_leaves_the_state_of_an_nnx_model_as_it_was():
+    nnx = import_nnx()
+
     class Model(nnx.Module):
         def __init__(self):
             self.w = nnx.Param(jnp.asarray(ZERO_ONE))
@@ -118,16 +119,17 @@ def test_leaves_the_state_of_an_nnx_model_as_it_was():
     assert_same_bits(jax.tree.leaves(model), jax.tree.leaves(Model()))
 
 
-class Normalised(nnx.Module):
-    def __init__(self):
-        self.layers = nnx.List([nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))])
-        self.var = nnx.BatchStat(jnp.asarray(ZERO_ONE))
-
-    def __call__(self, x):
-        return self.layers[0](x) / (jnp.sqrt(self.var[...]) + 1e-5)
-
-
 def test_differentiates_what_nnx_does_and_spells_it_as_a_report_does():
+    nnx = import_nnx()
+
+    class Normalised(nnx.Module):
+        def __init__(self):
+            self.layers = nnx.List([nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))])
+            self.var = nnx.BatchStat(jnp.asarray(ZERO_ONE))
+
+        def __call__(self, x):
+            return self.layers[0](x) / (jnp.sqrt(self.var[...]) + 1e-5)
+
     def loss_fn(model, x):
         return jnp.linalg.norm(model(x))
 
@@ -140,6 +142,7 @@ def test_differentiates_what_nnx_does_and_spells_it_as_a_report_does():
 
 
 def test_differentiates_all_of_an_nnx_model_that_has_no_param():
+    nnx = import_nnx()
     model = nnx.Dict(w=nnx.Variable(jnp.asarray(ZERO_ONE)))
     assert gg.find_nan_origin(lambda model: root(model.w[...]), model).affected == ("['w']",)
 
@@ -225,7 +228,7 @@ def test_a_loss_that_jit_cannot_trace_gets_advice():
     ("call", "error", "words"),
     [
         (lambda: gg.find_nan_origin(ZERO_ONE, root), TypeError, "`loss_fn` must be callable"),
-        (lambda: gg.find_nan_origin(root, 1.0, wrt=nnx.Param), TypeError, "holds no nnx model"),
+        (lambda: gg.find_nan_origin(root, 1.0, wrt="kernel"), TypeError, "holds no nnx model"),
         (lambda: gg.find_nan_origin(root, {"n": 1}), ValueError, "`params` holds no"),
         (lambda: gg.find_nan_origin(lambda x: (root(x), x), 1.0), TypeError, "pass has_aux=True"),
         (lambda: gg.find_nan_origin(root, 1.0, has_aux=True), TypeError, "must return a pair"),

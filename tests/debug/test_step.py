@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 import optax_gradguard as gg
 from optax_gradguard.debug._origins import hints
 from tests.debug import ppo
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, import_nnx
 
 pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
@@ -123,6 +122,8 @@ def test_finds_a_running_variance_that_is_returned_as_aux(guarded):
 
 
 def test_takes_an_nnx_step_that_changes_its_arguments_and_leaves_them_as_they_were():
+    nnx = import_nnx()
+
     class Model(nnx.Module):
         def __init__(self, rngs):
             self.norm = nnx.BatchNorm(2, rngs=rngs)

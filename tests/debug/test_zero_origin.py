@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import optax_gradguard as gg
 from tests.debug.cases_zero import CASES, straight_round
-from tests.support import ROOT, python_blocks
+from tests.support import ROOT, import_nnx, python_blocks
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -123,19 +122,24 @@ class Linen(nn.Module):
         return nn.Dense(3)(h)
 
 
-class Nnx(nnx.Module):
-    def __init__(self, rngs):
-        self.first, self.head = nnx.Linear(3, 3, rngs=rngs), nnx.Linear(3, 3, rngs=rngs)
-        self.unread = nnx.BatchStat(jnp.ones(3))
+def nnx_model():
+    nnx = import_nnx()
 
-    def __call__(self, x, shift):
-        h = nnx.relu(self.first(x) + shift)  # dies
-        return self.head(h)
+    class Nnx(nnx.Module):
+        def __init__(self, rngs):
+            self.first, self.head = nnx.Linear(3, 3, rngs=rngs), nnx.Linear(3, 3, rngs=rngs)
+            self.unread = nnx.BatchStat(jnp.ones(3))
+
+        def __call__(self, x, shift):
+            h = nnx.relu(self.first(x) + shift)  # dies
+            return self.head(h)
+
+    return Nnx(nnx.Rngs(0))
 
 
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize(
-    "kind", [*(pytest.param(x, marks=pytest.mark.sweep) for x in (Eqx, Linen)), Nnx]
+    "kind", [*(pytest.param(x, marks=pytest.mark.sweep) for x in (Eqx, Linen)), nnx_model]
 )
 def test_models_of_each_library(kind):
     key = jax.random.key(0)
@@ -146,7 +150,7 @@ def test_models_of_each_library(kind):
         params, apply = Linen().init(key, X, 0.0), lambda p, s: Linen().apply(p, X, s)
         paths = "['params']['Dense_0']['kernel'] ['params']['Dense_1']['kernel']"
     else:
-        params, apply = Nnx(nnx.Rngs(0)), lambda m, s: m(X, s)
+        params, apply = nnx_model(), lambda m, s: m(X, s)
         paths = "['first']['kernel'] ['head']['kernel']"
 
     def loss_fn(params, shift):
@@ -156,8 +160,9 @@ def test_models_of_each_library(kind):
     origins = gg.find_zero_origin(loss_fn, params, -9.0)
     assert (len(origins), set(paths.split()) <= set(origins)) == (3, True)
     assert {(x.file, x.line) for x in origins.values()} == {(__file__, marked_line(kind))}
-    if kind is Nnx:
-        assert list(gg.find_zero_origin(loss_fn, params, 9.0, wrt=nnx.BatchStat)) == ["['unread']"]
+    if kind is nnx_model:
+        statistic = import_nnx().BatchStat
+        assert list(gg.find_zero_origin(loss_fn, params, 9.0, wrt=statistic)) == ["['unread']"]
 
 
 def test_a_mutable_array_gets_no_guess():

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from optax_gradguard._measure import reductions
 from optax_gradguard.metrics import MetricsHistogram, compute_weight_stats
+from tests.support import import_nnx
 
 LARGEST = float(np.finfo(np.float32).max)
 NORMAL = np.random.default_rng(0).standard_normal(70_001).astype(np.float32)
@@ -181,6 +181,7 @@ def test_weight_stats_of_parameters_that_a_jitted_function_closes_over():
 
 
 def test_weight_stats_name_the_leaves_of_any_library():
+    nnx = import_nnx()
     mlp = eqx.nn.MLP(3, 3, 3, 1, key=jax.random.key(0))
     assert list(compute_weight_stats(mlp, r".*1\.bias")) == ["layers/1/bias/histogram"]
     linear = nnx.state(nnx.Linear(3, 3, rngs=nnx.Rngs(0)))

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_gradguard as gg
 from benchmarks.sharding import LAYOUTS, TrainingStep, collectives, make_mesh, make_model, shard
-from tests.support import ACTIONS, assert_same_bits, python_blocks, scan_updates
+from tests.support import ACTIONS, assert_same_bits, import_nnx, python_blocks, scan_updates
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 ADAM = optax.adam(0.1)
@@ -229,6 +228,7 @@ def test_the_code_of_the_manual_shards_the_moments():
 
 
 def test_a_sharded_nnx_optimizer_keeps_its_layout():
+    nnx = import_nnx()
     with jax.set_mesh(make_mesh("tensor-parallel")):
         init = nnx.with_partitioning(nnx.initializers.ones, (None, "model"))
         model = nnx.Linear(4, 8, kernel_init=init, rngs=nnx.Rngs(0))

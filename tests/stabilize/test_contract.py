@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import optax_gradguard as gg
 from benchmarks.harness import OptimizerStep, gpt_tree
 from tests import test_checkpoints as checkpoints
 from tests.stabilize.runs import PARAMS, jump, trainer
-from tests.support import ROOT, assert_same_bits, scan_updates
+from tests.support import ROOT, assert_same_bits, import_nnx, scan_updates
 from tests.transforms import test_contract as contract
 from tests.transforms.test_cost import one_cpu
 
@@ -60,6 +59,7 @@ def test_inside_all_the_wrappers_at_once():
 
 @pytest.mark.usefixtures("standard_promotion")
 def test_an_nnx_optimizer_is_limited_and_resumed():
+    nnx = import_nnx()
     model = nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
     tx = gg.stabilize(optax.adam(1.0), rollback=True)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)

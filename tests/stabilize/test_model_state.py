@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import optax_gradguard as gg
 from tests import test_checkpoints as checkpoints
-from tests.support import ROOT, arrays, assert_same_bits
+from tests.support import ROOT, arrays, assert_same_bits, import_nnx
 
 GUARD = gg.guard_model_state(history=4, stacked="['var']")
 STATS = {"count": jnp.zeros((), jnp.int32), "mean": jnp.zeros(2), "var": jnp.ones((2, 2))}
@@ -117,6 +116,11 @@ def test_bad_input():
         guard.update(stats, guard.init(stats), arrays(mean=[0]))
     with pytest.raises(ValueError, match="max_norm"):
         gg.guard_model_state(max_norm=-1)
+
+
+def test_statistics_that_nnx_changed_in_place_are_refused():
+    nnx = import_nnx()
+    guard = gg.guard_model_state()
     live = {"mean": nnx.BatchStat(jnp.zeros(2))}
     with pytest.raises(ValueError, match=r"same nnx variables.*nnx\.clone"):
         guard.update(live, guard.init(live), dict(live))
@@ -127,6 +131,8 @@ def test_bad_input():
     "framework", ["nnx", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("linen", "equinox"))]
 )
 def test_bad_batches_spoil_evaluation_only_without_the_guard(framework):
+    if framework == "nnx":
+        import_nnx()
     names = runpy.run_path(str(ROOT / "examples" / f"batch_norm_{framework}.py"))
     assert gg.read_report(names["guard_state"]).total_skips == 2
     assert names["accuracy"] > 0.9

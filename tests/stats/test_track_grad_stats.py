@@ -9,11 +9,10 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 
 import optax_gradguard as gg
 from optax_gradguard._measure import reductions
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, import_nnx
 
 RNG = np.random.default_rng(0)
 GRADS = {"b": jnp.array([0.0, -3.0]), "w": jnp.array([[1e-7, 2.0], [-1.0, 1.0]])}
@@ -215,6 +214,7 @@ def test_a_newer_format_is_refused_whatever_its_fields():
 
 
 def test_an_nnx_optimizer():
+    nnx = import_nnx()
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, gg.track_grad_stats(every=2), wrt=nnx.Param)
     optimizer.update(model, nnx.grad(lambda m: m(jnp.full(2, 3.0)).sum())(model))

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import optax_gradguard as gg
-from tests.support import finish, start_python
+from tests.support import finish, import_nnx, start_python
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -19,8 +19,7 @@ def test_a_ref_is_measured_as_the_array_that_it_holds():
 
 @pytest.mark.parametrize("kind", ["ref", "hijax"])
 def test_nnx_variables_of_every_kind_are_read(kind):
-    # This file also runs on the newest JAX, which Flax may not have caught up with.
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = import_nnx()
     if kind not in inspect.signature(getattr(nnx, "var_defaults", lambda: None)).parameters:
         pytest.skip(f"this Flax has no `{kind}` variables")
 

@@ -8,7 +8,7 @@ import pytest
 
 import optax_gradguard as gg
 from optax_gradguard._storage.checkpoint import read_checkpoint
-from tests.support import finish, start_python
+from tests.support import finish, import_nnx, start_python
 from tests.writers.runs import assert_same_history, ring, states
 
 ocp = pytest.importorskip("orbax.checkpoint")
@@ -128,7 +128,7 @@ def test_a_fresh_state_is_no_error(cli, tmp_path):
 
 @pytest.mark.usefixtures("standard_promotion")
 def test_the_state_of_an_nnx_optimizer(cli, tmp_path):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
     model = nnx.Dict(w=nnx.Param(jnp.array([3.0, 4.0])))
     tx = gg.guard_anomalous_norms(optax.sgd(0.1), max_norm=1.0, history=2)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
