@@ -1,21 +1,18 @@
 """Names for the leaves of a pytree."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from optax_gradguard._core.leaves import is_flax
+
 Keys = tuple[str, ...]
 """A path in pieces, such as `("['blocks']", "[0]", ".weight")`. Joined, it is the path."""
 
-_FLAX_BOXES = frozenset({"Variable", "VariableState", "AxisMetadata"})
 
-
-@functools.cache
-def _is_box_type(cls: type) -> bool:
-    # By name, so that Flax need not be installed.
-    return any(c.__name__ in _FLAX_BOXES and c.__module__.startswith("flax.") for c in cls.__mro__)
+def _is_box(node: Any) -> bool:
+    return is_flax(node, "Variable", "VariableState", "AxisMetadata")
 
 
 def flatten_with_keys(tree: Any) -> list[tuple[Keys, Any]]:
@@ -24,9 +21,9 @@ def flatten_with_keys(tree: Any) -> list[tuple[Keys, Any]]:
     The `.value` that a Flax box adds is left off, as nnx shows it at `init` and not at `update`.
     """
     found = []
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: _is_box_type(type(x))):
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
         keys = tuple(map(str, path))
-        if not _is_box_type(type(node)):
+        if not _is_box(node):
             found.append((keys, node))
             continue
         fields = jax.tree.leaves_with_path(node, is_leaf=lambda x, box=node: x is not box)
@@ -38,15 +35,10 @@ def flatten_with_keys(tree: Any) -> list[tuple[Keys, Any]]:
 
 def contents(leaf: Any) -> Any:
     """The array that a mutable leaf holds: a `jax.Ref`, or a Flax variable with `hijax=True`."""
-    if _is_variable_type(type(getattr(leaf, "aval", None))) or _is_variable_type(type(leaf)):
+    names = "HijaxVariable", "AbstractVariable"
+    if is_flax(getattr(leaf, "aval", None), *names) or is_flax(leaf, *names):
         leaf = leaf.get_value()
     return leaf[...] if isinstance(leaf, getattr(jax, "Ref", ())) else leaf
-
-
-@functools.cache
-def _is_variable_type(cls: type) -> bool:
-    names = ("HijaxVariable", "AbstractVariable")
-    return any(c.__name__ in names and c.__module__.startswith("flax.") for c in cls.__mro__)
 
 
 def has_norm(leaf: Any) -> bool:

@@ -12,12 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_gradguard._jax import scopes
 from optax_gradguard._jax.devices import on_one_device, varying_axes
 
 Index = tuple[int, ...]
-
-HOST_SCOPE = "gradguard_host"
-"""The named scope of all that serves a call of the host, so that a replay can leave it out."""
 
 
 def call_host_when(
@@ -32,7 +30,7 @@ def call_host_when(
     Returns:
         True, once the call is over. Pass it to `after`, or the call may be optimised away.
     """
-    with jax.named_scope(HOST_SCOPE):
+    with jax.named_scope(scopes.HOST):
         return _call_host_when(is_due, function, arrays)
 
 
@@ -156,7 +154,7 @@ def offer_to_host(
 
         return call
 
-    with jax.named_scope(HOST_SCOPE):
+    with jax.named_scope(scopes.HOST):
         is_due, device = _once_for_equal_devices(is_due, [summary, arrays])
         operands = [jnp.array(device, jnp.int32), summary, *lax.stop_gradient(arrays)]
         done = offer([()] * len(operands))(is_due, *operands)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_gradguard._core.paths import has_norm
+from optax_gradguard._jax import scopes
 from optax_gradguard._jax.devices import on_any_device
 
 
@@ -16,7 +17,7 @@ def _may_be_nonfinite(leaf: Any) -> bool:
     return not math.isfinite(leaf) if type(leaf) is float else has_norm(leaf)
 
 
-@jax.named_scope("gradguard_measure")
+@jax.named_scope(scopes.MEASURE)
 def check_loss(extra_args: Mapping[str, Any], norms: jax.Array) -> jax.Array | None:
     """Whether `value` holds a NaN or Inf, alike on all devices that share the `norms`.
 

@@ -10,6 +10,7 @@ from optax_gradguard._core.checks import require_state
 from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.state import Action, GuardState, Interventions
+from optax_gradguard._jax import scopes
 from optax_gradguard._jax.devices import AxisName
 from optax_gradguard._measure.adaptive import adaptive
 from optax_gradguard._measure.bounds import Bound, Limit
@@ -104,7 +105,7 @@ def guard_anomalous_norms(
         found = monitor.inspect(updates, state, params)
         bad_loss = check_loss(extra_args, found.norms)
 
-        with jax.named_scope("gradguard_act"):
+        with jax.named_scope(scopes.ACT):
             decision = policy.decide(found, state.steps_seen, bad_loss)
             updates = policy.scale(found.rows, decision)
             extra_args, skips = prepare(extra_args, found.rows, decision, bad_loss)
@@ -161,7 +162,7 @@ def _no_interventions(width: int) -> Interventions:
     )
 
 
-@jax.named_scope("gradguard_record")
+@jax.named_scope(scopes.RECORD)
 def _note(old: Interventions, decision: Decision, step: jax.Array) -> Interventions:
     skipped = decision.skip_step
     blamed = decision.actions > int(Action.CLIP)

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from optax_gradguard._core.checks import require_state
+from optax_gradguard._core.leaves import is_variable
 from optax_gradguard._core.manifest import Conduct, write_manifest
 from optax_gradguard._core.model_guard_state import ModelGuardState
 from optax_gradguard._core.paths import flatten_with_keys, has_norm
@@ -134,11 +135,4 @@ def _old_values(new: Rows, old_stats: Any) -> dict[Any, Any]:
 
 def _variables(tree: Any) -> set[int]:
     """The identities of the nnx variables in a tree, which a model changes in place."""
-
-    def is_variable(node: Any) -> bool:
-        return any(
-            c.__name__ == "Variable" and c.__module__.startswith("flax.")
-            for c in type(node).__mro__
-        )
-
     return {id(node) for node in jax.tree.leaves(tree, is_leaf=is_variable) if is_variable(node)}

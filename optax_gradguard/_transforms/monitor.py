@@ -19,6 +19,7 @@ from optax_gradguard._core.state import (
     TrackState,
     fresh_ring,
 )
+from optax_gradguard._jax import scopes
 from optax_gradguard._jax.devices import AxisName
 from optax_gradguard._measure.bounds import BASELINE_FIELDS, Bound, Side, require_ordered
 from optax_gradguard._measure.norms import check_ord, combine_norms, row_norms
@@ -98,10 +99,10 @@ class Monitor:
         self._require_same_history(state)
         width = state.leaf_norms.shape[-1]
         rows = rows_at_update(updates, params, self.stacked, state.manifest, width)
-        with jax.named_scope("gradguard_measure"):
+        with jax.named_scope(scopes.MEASURE):
             norms = row_norms(rows, self.ord, self.axis_name, state.steps_seen)
             norms = norms.astype(state.leaf_norms.dtype)
-        with jax.named_scope("gradguard_judge"):
+        with jax.named_scope(scopes.JUDGE):
             below, above = jnp.asarray(state.ledger.baselines)
             lower, below = self.lower.step(rows, norms, state.steps_seen, below)
             upper, above = self.upper.step(rows, norms, state.steps_seen, above)
@@ -112,7 +113,7 @@ class Monitor:
             verdicts = judge(rows, norms, lower, upper)
             return Inspection(rows, norms, lower, upper, verdicts, learned)
 
-    @jax.named_scope("gradguard_record")
+    @jax.named_scope(scopes.RECORD)
     def record(
         self,
         state: TrackState | GuardState,

@@ -15,6 +15,7 @@ import numpy as np
 
 from optax_gradguard._core.paths import Keys, flatten_with_keys, has_norm
 from optax_gradguard._core.rows import Leaf, Rows
+from optax_gradguard._jax import scopes
 from optax_gradguard._jax.devices import on_any_device
 from optax_gradguard._jax.gating import Gate, Traced, cast_like
 from optax_gradguard._transforms.ownership import find_owners
@@ -189,7 +190,7 @@ def _any_spoiled(values: Sequence[Any], flat: _FlatUpdate, rows: Rows) -> Any:
         if old is not None:
             is_news = jnp.isfinite(cast_like(old, new)) & (jnp.isnan(new) | (not may_be_inf))
             new = jnp.where(is_news, new, jnp.zeros_like(new))
-        with jax.named_scope("gradguard_measure"):
+        with jax.named_scope(scopes.MEASURE):
             spoiled |= ~jnp.isfinite(new).all()
     return spoiled
 

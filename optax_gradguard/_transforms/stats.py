@@ -13,6 +13,7 @@ from optax_gradguard._core.manifest import rows_at_update, write_manifest
 from optax_gradguard._core.patterns import Pattern, alternatives
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.statistics import StatsState
+from optax_gradguard._jax import scopes
 from optax_gradguard._jax.devices import after_all, varying_axes
 from optax_gradguard._measure.statistics import no_statistics, row_statistics
 from optax_gradguard._text.escaping import list_paths
@@ -75,7 +76,7 @@ def track_grad_stats(
         _require_fit(state, bins)
         rows = rows_at_update(updates, params, stacked, state.manifest, state.mean_abs.shape[-1])
         _require_whole(rows, state)
-        with jax.named_scope("gradguard_stats"):
+        with jax.named_scope(scopes.STATS):
             limit = jnp.asarray(threshold, state.threshold_used.dtype)
             state = _advance(state, rows.values, limit, layers=rows.layers, every=every)
             manifest = write_manifest(rows, previous=state.manifest, kind="stats")

@@ -16,6 +16,7 @@ from optax_gradguard._core.paths import flatten_with_keys
 from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.stabilize_state import Memory, StabilizeState
+from optax_gradguard._jax import scopes
 from optax_gradguard._jax.devices import AxisName, Shards
 from optax_gradguard._jax.recomputing import with_copier
 from optax_gradguard._measure.movement import LeafStep, Movement, is_large, measure_movement
@@ -146,7 +147,7 @@ def stabilize(
         else:
             (asked, guard_state), copy = run_guard(), lambda leaf: leaf
 
-        with jax.named_scope("gradguard_measure"):
+        with jax.named_scope(scopes.MEASURE):
             asked_rows = Rows(asked, stacked)
             if asked_rows.paths != rows.paths:
                 raise ValueError("`inner` must return updates with the leaves of the gradients.")
@@ -156,7 +157,7 @@ def stabilize(
             moved = measure_movement(steps, copy, rows.layers, dtype, axes, state.steps_seen)
             moved = replicated(moved)
 
-        with jax.named_scope("gradguard_judge"):
+        with jax.named_scope(scopes.JUDGE):
             memory, course = _judge_run(memory, params, step, loss, guard_state)
             trains = ~guard_state.step_skipped & ~course.steers
             rollbacks = state.totals.rollbacks + (course.rolled_back_to > 0).astype(jnp.int32)
@@ -171,7 +172,7 @@ def stabilize(
                 resumed_from=jnp.zeros_like(memory.resumed_from),
             )
 
-        with jax.named_scope("gradguard_record"):
+        with jax.named_scope(scopes.RECORD):
             rolled_back_to = jnp.maximum(course.rolled_back_to, state.memory.resumed_from)
             latest = record.describe_step(
                 step, loss, moved, least, allowed, trains, memory.loss.diverged, rolled_back_to
@@ -187,7 +188,7 @@ def stabilize(
             )
         if dry_run:
             return asked, new_state
-        with jax.named_scope("gradguard_act"):
+        with jax.named_scope(scopes.ACT):
             over = moved.update_norms > allowed
             factors = jnp.where(over, allowed, 1) / jnp.where(over, moved.update_norms, 1)
             return final_updates(asked_rows, factors, weights, memory.rollback, course), new_state

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from optax_gradguard._core.leaves import is_array, is_key, is_variable
 from optax_gradguard._core.paths import flatten_with_keys
 from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard._storage.captures import ARRAY_KINDS, Capture, Entry
@@ -43,35 +44,22 @@ class Template(NamedTuple):
         ]
 
 
-def is_array(leaf: Any) -> bool:
-    """Whether a leaf is an array of numbers or keys."""
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)
-    return isinstance(leaf, jax.Array)
-
-
-def is_nnx(node: Any, base: str | None = None) -> bool:
-    """Whether a node is one of Flax nnx, or of its class `base`. Flax need not be installed."""
-    classes = (cls for cls in type(node).__mro__ if cls.__module__.startswith("flax.nnx"))
-    return any(base in (None, cls.__name__) for cls in classes)
-
-
 def ties_of(tree: Any) -> list[int]:
     """For each nnx variable or other leaf, the first place that holds the same variable."""
     first: dict[int, int] = {}
-    nodes = jax.tree.leaves(tree, is_leaf=_is_variable)
-    return [first.setdefault(id(x), i) if _is_variable(x) else i for i, x in enumerate(nodes)]
+    nodes = jax.tree.leaves(tree, is_leaf=is_variable)
+    return [first.setdefault(id(x), i) if is_variable(x) else i for i, x in enumerate(nodes)]
 
 
 def unflatten_tied(structure: Any, leaves: Sequence[Any], ties: Sequence[int]) -> Any:
     """Builds a tree in which tied weights are one variable again."""
-    nodes, outline = jax.tree.flatten(jax.tree.unflatten(structure, leaves), is_leaf=_is_variable)
+    nodes, outline = jax.tree.flatten(jax.tree.unflatten(structure, leaves), is_leaf=is_variable)
     return jax.tree.unflatten(outline, [nodes[i] for i in ties])
 
 
 def plain_arrays(leaves: Sequence[Any]) -> list[Any]:
     """The arrays among the leaves, with each typed key as its bits."""
-    return [jax.random.key_data(x) if _is_key(x) else x for x in leaves if is_array(x)]
+    return [jax.random.key_data(x) if is_key(x) else x for x in leaves if is_array(x)]
 
 
 def restore(capture: Capture, like: Any, name: str) -> Any:
@@ -95,20 +83,12 @@ def restore(capture: Capture, like: Any, name: str) -> Any:
     return unflatten_tied(jax.tree.structure(like), leaves, ties_of(like))
 
 
-def _is_variable(node: Any) -> bool:
-    return is_nnx(node, "Variable")
-
-
-def _is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def _entry(path: str, leaf: Any) -> Entry:
     if type(leaf) in _PYTHON:
         return Entry(path, "python", leaf)
     if not is_array(leaf):
         return Entry(path, "object", None, type(leaf).__name__)
-    if _is_key(leaf):
+    if is_key(leaf):
         return Entry(path, "key", None, str(jax.random.key_impl(leaf)))
     if isinstance(leaf, jax.Array):
         return Entry(path, "weak" if jax.typeof(leaf).weak_type else "jax", None)

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_gradguard._core.leaves import is_array
 from optax_gradguard._core.paths import Keys, flatten_with_keys, has_norm
 from optax_gradguard._jax.devices import on_one_cpu, on_one_device, settled
 from optax_gradguard._run.finding import KINDS, find_states
-from optax_gradguard.debug._capture.arguments import is_array
 
 NEW, HELD = 1, 2
 """The bits of a result's code: it scores more than before; it scored above zero before."""

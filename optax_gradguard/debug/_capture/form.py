@@ -9,11 +9,12 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from optax_gradguard._core.leaves import is_array, is_nnx
 from optax_gradguard._core.paths import flatten_with_keys
-from optax_gradguard._jax.callbacks import HOST_SCOPE
+from optax_gradguard._jax import scopes
 from optax_gradguard._jax.jits import donations_of_plain_jit, is_filter_jit
 from optax_gradguard._jax.primitives import is_ref
-from optax_gradguard.debug._capture.arguments import is_array, is_nnx, ties_of
+from optax_gradguard.debug._capture.arguments import ties_of
 from optax_gradguard.debug._capture.faults import Check, gauges_of
 from optax_gradguard.debug._capture.saving import warn
 from optax_gradguard.debug._origins.arguments import argument_names
@@ -66,7 +67,7 @@ class Form:
                 leaves[i] = x
             args, kwargs = self._split(self.structure.unflatten(leaves))
             result = step_fn(*args, **kwargs)
-            with jax.named_scope(HOST_SCOPE):
+            with jax.named_scope(scopes.HOST):
                 after, shape = jax.tree.flatten((result, None))
                 check = self.check(leaves, shape, after)
                 codes = check.codes(*check.operands(leaves, after)) if check.results else None

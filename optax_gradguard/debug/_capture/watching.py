@@ -9,10 +9,12 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._jax.callbacks import HOST_SCOPE, after_everywhere, offer_to_host
+from optax_gradguard._core.leaves import is_array
+from optax_gradguard._jax import scopes
+from optax_gradguard._jax.callbacks import after_everywhere, offer_to_host
 from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard._storage.captures import Capture
-from optax_gradguard.debug._capture.arguments import Template, is_array, plain_arrays
+from optax_gradguard.debug._capture.arguments import Template, plain_arrays
 from optax_gradguard.debug._capture.faults import NEW, Check
 from optax_gradguard.debug._capture.form import Form, is_traced
 from optax_gradguard.debug._capture.pending import Pending
@@ -60,7 +62,7 @@ class Watcher:
         check = _remember(form.checks, key, lambda: form.check(kept, shape, read))
         if not check.results:
             return result
-        with jax.named_scope(HOST_SCOPE):
+        with jax.named_scope(scopes.HOST):
             codes = check.codes(*check.operands(form.readable(kept), read))
         if self._read_later(form, check, codes, kept):
             return result
@@ -107,7 +109,7 @@ class Watcher:
         ]
         # Under a `vmap` outside `jit` this runs at every step, and must not be compiled anew.
         offer = _remember(form.offers, (check, settings), lambda: self._sender(form, check, kept))
-        with jax.named_scope(HOST_SCOPE):
+        with jax.named_scope(scopes.HOST):
             return offer(codes, plain_arrays(kept), will_wait)
 
     def _sender(self, form: Form, check: Check, kept: list[Any]) -> Callable[..., Any]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpy as np
 
+from optax_gradguard._core.leaves import is_array, is_key
 from optax_gradguard._core.paths import flatten_with_keys, has_norm
 from optax_gradguard._text.escaping import list_paths
 
@@ -34,7 +34,7 @@ class Batch:
                 "Call it outside jit, grad and vmap."
             )
         names = ["batch" + "".join(keys) for keys, _ in flatten_with_keys(batch)]
-        arrays = {i: leaf for i, leaf in enumerate(self._all) if _is_array(leaf)}
+        arrays = {i: leaf for i, leaf in enumerate(self._all) if is_array(leaf)}
         if gone := [
             names[i] for i, x in arrays.items() if isinstance(x, jax.Array) and x.is_deleted()
         ]:
@@ -114,24 +114,14 @@ class Batch:
         return not all(np.isfinite(x[example]).all() for x in self._arrays if has_norm(x))
 
     def _to_host(self, leaf: Any) -> np.ndarray:
-        array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         return np.moveaxis(array, self._axis % leaf.ndim, 0)
 
     def _to_device(self, array: np.ndarray, like: Any) -> Any:
         leaf: Any = np.moveaxis(array, 0, self._axis % like.ndim)
-        if _is_key(like):
+        if is_key(like):
             leaf = jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like))
         return jax.device_put(leaf, like.sharding if getattr(like, "committed", False) else None)
-
-
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray):
-        return has_norm(leaf) or leaf.dtype.kind in "biu"
-    return isinstance(leaf, jax.Array)
 
 
 def _donor(leaf: np.ndarray, own: Any, pool: Sequence[int], rng: np.random.Generator) -> Any:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optax_gradguard._jax import scopes
 from optax_gradguard._jax.jaxprs import Equation, evaluate, run_equation, scopes_of, with_scope
 from optax_gradguard._jax.primitives import REF_ACCESS, as_call, scan_sizes
 from optax_gradguard.debug._origins.sites import Path
@@ -144,7 +145,7 @@ class Program:
             if guard is not None and begins_in_our_code(eqn):
                 # The guard's own equations still know the line that called it.
                 path = (*callers, with_scope(guard, "", keep_line=True), eqn)
-            elif "gradguard_act" in scopes_of([eqn]):
+            elif scopes.ACT in scopes_of([eqn]):
                 guard = eqn
             if eqn.primitive.name not in self._whole and (call := as_call(eqn, operands)):
                 return self._inline(*call, path)

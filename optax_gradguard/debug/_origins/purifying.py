@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_gradguard._core.paths import has_norm
-from optax_gradguard._jax.callbacks import HOST_SCOPE
+from optax_gradguard._jax import scopes
 from optax_gradguard._jax.jaxprs import (
     Equation,
     at_source,
@@ -34,7 +34,6 @@ from optax_gradguard._jax.primitives import (
 from optax_gradguard.debug._origins.rewriting import Cell, Rewriter, named_call, retrace
 from optax_gradguard.debug._origins.source import is_in_package, writer_of
 
-_MEASURING = "gradguard_measure"
 _OTHER_GUARDS = (("optax", "_conditionality.py"), ("numpyro", "optim.py"))
 
 
@@ -75,7 +74,7 @@ class _Purifier(Rewriter):
         return self._changes[id(body)][1]
 
     def _changes_equation(self, eqn: Equation) -> bool:
-        if eqn.effects or is_runtime_check(eqn) or HOST_SCOPE in scopes_of([eqn]):
+        if eqn.effects or is_runtime_check(eqn) or scopes.HOST in scopes_of([eqn]):
             return True
         return any(map(self.changes_any, bodies(eqn)))
 
@@ -83,7 +82,7 @@ class _Purifier(Rewriter):
         """Whether an equation looks at values in order to skip the step if they are bad."""
         if self._alarm is None:
             return False
-        if _MEASURING in scopes_of([eqn]):
+        if scopes.MEASURE in scopes_of([eqn]):
             return True
         if eqn.primitive.name != "is_finite" and eqn.params.get("name") != "isfinite":
             return False
@@ -126,7 +125,7 @@ class _Purifier(Rewriter):
         if eqn.primitive.name in PRINTS:
             return []
         calls_host = eqn.primitive.name in ("pure_callback", "io_callback", "custom_vmap_call")
-        if calls_host and HOST_SCOPE in scopes_of([eqn]):
+        if calls_host and scopes.HOST in scopes_of([eqn]):
             return [jnp.ones(var.aval.shape, var.aval.dtype) for var in eqn.outvars]  # pyright: ignore
         if self._changes_equation(eqn):
             return super().apply(eqn, operands)

@@ -1,0 +1,10 @@
+"""The named scopes of our operations. Profiles show them, and the search for a NaN reads them."""
+
+MEASURE = "gradguard_measure"
+"""A bad value that enters this scope is one that a guard sees, and may hold back."""
+JUDGE = "gradguard_judge"
+ACT = "gradguard_act"
+RECORD = "gradguard_record"
+STATS = "gradguard_stats"
+HOST = "gradguard_host"
+"""All that serves a call of the host, which a replay leaves out."""
