@@ -196,7 +196,18 @@ def test_what_is_only_carried_is_no_fault_and_hides_none():
     state = {"ring": np.float32([np.nan, 1, np.nan]), "bounds": np.float32([np.inf, np.inf])}
     assert gg.find_step_origin(carrying_step, state, ONES) is None
     origin = gg.find_step_origin(carrying_step, state, -ONES)
-    assert is_marked(origin) and "result['ring']" in origin.affected
+    assert is_marked(origin) and origin.affected == ("result['bounds']", "result['ring']")
+
+
+@pytest.mark.parametrize("least", [jnp.minimum, lambda *xs: jnp.stack(xs).min()])
+def test_a_nan_that_takes_the_place_of_a_bound_is_a_fault(least):
+    def step(best, ring, x):
+        rolled = jnp.roll(ring, 1)
+        return rolled, least(best, jnp.log(x))  # origin
+
+    best, ring = np.float32(np.inf), np.full(2, np.nan, np.float32)
+    origin = gg.find_step_origin(step, best, ring, np.float32(-1))
+    assert is_marked(origin) and origin.affected == ("result[1]",)
 
 
 def test_placeholders_in_a_run_are_no_fault_and_hide_none():
@@ -212,6 +223,7 @@ def test_placeholders_in_a_run_are_no_fault_and_hide_none():
     xs[3] = -1
     origin = gg.find_step_origin(run, xs)
     assert is_marked(origin) and origin.iterations == (3,)
+    assert origin.affected == ("result[0]['bounds']", "result[0]['ring']")
 
 
 def test_an_old_nan_that_is_used_is_named_unless_there_is_a_new_one():

@@ -28,6 +28,7 @@ ELEMENTWISE = frozenset(
     regularized_incomplete_beta rem round rsqrt select_n sharding_constraint sign sin sinh sqrt
     square stop_gradient sub tan tanh zeta and eq ge gt is_finite le lt not""".split()  # noqa: SIM905
 )
+PICKS_AN_OPERAND = frozenset({"max", "min", "clamp", "reduce_max", "reduce_min"})
 ON_MATRICES = frozenset(
     "cholesky eig eigh geqp3 geqrf hessenberg lu qr schur svd tridiagonal".split()  # noqa: SIM905
 )

@@ -8,6 +8,7 @@ import numpy as np
 from optax_gradguard.debug._origins.elements import (
     NAN,
     NEGATIVE_INF,
+    PICKS_AN_OPERAND,
     POSITIVE_INF,
     Index,
     experiment,
@@ -16,8 +17,6 @@ from optax_gradguard.debug._origins.elements import (
 )
 from optax_gradguard.debug._origins.program import Op
 from optax_gradguard.debug._origins.replay import Replay
-
-_PICKS_AN_OPERAND = frozenset({"max", "min", "clamp", "reduce_max", "reduce_min"})
 
 
 class NotReproduced(Exception):
@@ -146,7 +145,7 @@ def _bad_parents(element: Element) -> list[Element]:
         return [chosen, flag] if flag.mark else [chosen]
     if element.mark == NAN and (nans := marked(NAN)):
         return nans[:1]
-    if op.name in _PICKS_AN_OPERAND:
+    if op.name in PICKS_AN_OPERAND:
         return marked(element.mark)
     return marked(POSITIVE_INF) + marked(NEGATIVE_INF)
 

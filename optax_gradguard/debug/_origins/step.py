@@ -1,12 +1,13 @@
 """`find_step_origin`: from a training step, or a whole run, to the line at fault."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from optax_gradguard.debug._origins.carrying import inherited, only_carried
+from optax_gradguard.debug._origins.carrying import inherited, may_be_carried, only_carried
 from optax_gradguard.debug._origins.derivatives import describe_in_step
 from optax_gradguard.debug._origins.earliest import earliest
 from optax_gradguard.debug._origins.members import member_of
@@ -110,11 +111,15 @@ class _Faults:
             return find_birth(earliest(replay, wanted), is_mask), masks
 
         birth, _ = found = search(self.bad)
-        if birth.given is None and birth.result and not is_ours(birth.result.producer.path):
+        is_fault = birth.given is None and birth.result and not is_ours(birth.result.producer.path)
+        doubtful = itertools.compress(self.bad[:-1], may_be_carried(self._program, self._inputs))
+        if is_fault and not any(map(np.any, doubtful)):
             return found
         # Telling what is only carried takes one more run, so it waits until there is a doubt.
         carried = [*only_carried(self._program, self._inputs)[:-1], np.False_]
         used = [bad & ~mask for bad, mask in zip(self.bad, carried, strict=True)]
+        if is_fault:
+            return birth, used
         if not any(map(np.any, used)):
             return None
         birth, _ = found = search(used)

@@ -9,7 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_gradguard._core.paths import has_norm
-from optax_gradguard.debug._origins.elements import ELEMENTWISE, HARMLESS, ON_MATRICES, mark
+from optax_gradguard.debug._origins.elements import (
+    ELEMENTWISE,
+    HARMLESS,
+    ON_MATRICES,
+    PICKS_AN_OPERAND,
+    mark,
+)
 from optax_gradguard.debug._origins.program import Loop, Op, Program
 
 
@@ -91,7 +97,7 @@ def _reach(op: Op, operands: list[Any], output: int, result: jax.Array) -> jax.A
     masks = [x.mask for x in operands if isinstance(x, Tainted)]
     if op.name == "select_n":
         return lax.select_n(operands[0], *(x.mask for x in with_masks(operands[1:])))
-    if op.name in ELEMENTWISE:
+    if op.name in ELEMENTWISE - PICKS_AN_OPERAND:
         return functools.reduce(jnp.logical_or, (jnp.broadcast_to(m, result.shape) for m in masks))
     if op.name in ON_MATRICES:
         batch = masks[0].any((-2, -1))
@@ -105,7 +111,11 @@ def _reach(op: Op, operands: list[Any], output: int, result: jax.Array) -> jax.A
             return x
         return jnp.where(jnp.isfinite(x.value) | x.mask, x.value, HARMLESS)
 
-    return reads_any & ~jnp.isfinite(op.run([heal(x) for x in with_masks(operands)])[output])
+    healed = op.run([heal(x) for x in with_masks(operands)])[output]
+    if op.name in PICKS_AN_OPERAND:
+        # A bound of Inf is not to blame for a NaN that takes its place.
+        reads_any &= jnp.isnan(healed) == jnp.isnan(result)
+    return reads_any & ~jnp.isfinite(healed)
 
 
 def _through_loop(loop: Loop, rule: Rule, operands: list[Any]) -> list[Any]:
