@@ -19,6 +19,7 @@ FORMAT_NAME = "optax_gradguard.capture"
 FORMAT_VERSION = 1
 ARRAY_KINDS = ("jax", "weak", "key", "numpy", "numpy_scalar")
 
+_PARTIAL = ".npz.partial"
 _NAME = re.compile(r"run(\d+)-capture(\d+)\.npz(\.partial)?")
 
 
@@ -55,21 +56,16 @@ class Run:
         self.paths: list[Path] = []
         self._number = 0
 
-    def write(self, capture: Capture) -> Path:
+    def write(self, capture: Capture) -> None:
         """Writes the next file, which gets its name only once it is whole."""
         self.directory.mkdir(parents=True, exist_ok=True)
         path, partial = self._claim()
-        try:
-            with partial.open("wb") as file:
-                np.savez(file, **_encode(capture))
-                file.flush()
-                os.fsync(file.fileno())
-            partial.rename(path)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            raise
+        _write_whole(capture, path, partial)
         self.paths.append(path)
-        return path
+
+    def replace_last(self, capture: Capture) -> None:
+        """Writes over the latest file, which stays as it was until the new one is whole."""
+        _write_whole(capture, self.paths[-1], self.paths[-1].with_suffix(_PARTIAL))
 
     def _claim(self) -> tuple[Path, Path]:
         if not self.paths:
@@ -77,7 +73,7 @@ class Run:
             self._number = 1 + max((int(name[1]) for name in names if name), default=0)
         while True:
             path = self.directory / f"run{self._number}-capture{len(self.paths)}.npz"
-            partial = path.with_suffix(".npz.partial")
+            partial = path.with_suffix(_PARTIAL)
             # Only one process can create this file, so two never take the same name.
             with contextlib.suppress(FileExistsError):
                 partial.touch(exist_ok=False)
@@ -85,6 +81,18 @@ class Run:
                     return path, partial
                 partial.unlink()
             self._number += 1
+
+
+def _write_whole(capture: Capture, path: Path, partial: Path) -> None:
+    try:
+        with partial.open("wb") as file:
+            np.savez(file, **_encode(capture))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
 
 
 def find_capture(place: Path, index: int) -> Path:

@@ -200,10 +200,32 @@ def test_a_run_that_only_fails_stops_at_the_limit(run, tmp_path):
     assert saved_steps(captured, (start(tx), jnp.zeros(2))) == [0, 1, 2]
 
 
+@both
+def test_a_metric_that_is_always_nan_leaves_room_for_the_step_that_does_harm(run, tmp_path):
+    def step(w, x):
+        return w - jnp.sqrt(x), {"returns": jnp.where(x > 99, x, jnp.nan)}
+
+    xs = jnp.array([1.0, 2, 3, 4, 5, -6, -7, 8])
+    captured = run(step, jnp.ones(3), xs, tmp_path)
+    saved = [gg.load_capture(path, (jnp.ones(3), xs[0]))[1] for path in captured.paths]
+    assert (saved, sorted(tmp_path.iterdir())) == ([1, 2, -6], list(captured.paths))
+    assert "placeholder" in captured.explain().hint and "explain(2)" in captured.explain().hint
+    assert captured.explain(2).operands == (-6,)
+
+
+def test_a_capture_that_is_no_repeat_is_never_replaced(tmp_path):
+    def step(w, x):
+        return w - jnp.sqrt(x + 2), {"first": 1 / x, "second": 1 / (x + 1)}
+
+    xs = jnp.array([0.0, -1, -3])
+    captured = looped(step, jnp.ones(3), xs, tmp_path, limit=2)
+    assert [gg.load_capture(path, (jnp.ones(3), xs[0]))[1] for path in captured.paths] == [0, -1]
+
+
 def test_no_arguments_go_to_the_host_after_the_limit(tmp_path):
     captured, sent = gg.capture(lambda _, x: (None, jnp.log(x)), tmp_path, limit=2), []
     saver = captured._watcher.saver
     save = saver.save
-    saver.save = lambda make: sent.append(save(make))
+    saver.save = lambda *args: sent.append(save(*args))
     lax.scan(captured, None, -jnp.ones(9))
     assert len(captured.paths) == len(sent) == 2

@@ -7,7 +7,7 @@ an array holds. It is at fault if it scores more than the argument whose next va
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -80,6 +80,10 @@ class Check:
             # One program cannot read arrays that lie on different sets of devices.
             self._codes = functools.partial(self._compare_scores, apart=True)
             return self._codes(old, new)
+
+    def is_harm(self, rows: Iterable[int]) -> bool:
+        """Whether any of some results at fault is more than a loss or a metric."""
+        return any(self.is_state[row] or self.results[row].measure != VALUES for row in rows)
 
     def words(self, row: int, name: str) -> str:
         """What it means that a result is at fault, given a name for it."""

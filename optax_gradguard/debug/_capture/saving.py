@@ -19,22 +19,34 @@ _MOST_FAILED_SAVES = 10
 class Saver:
     """Keeps the captures of one wrapped step.
 
+    A metric may be NaN at every step of a healthy run, as the mean return is before an episode
+    ends. So that it cannot use up the limit, the first step that does harm may take the place of a
+    last capture that only repeats earlier ones.
+
     Attributes:
         calls: For each file of `run`, what `explain` needs to make that call again.
+        first_harm: The first file whose step was skipped or spoiled the state.
         first_failure: Why a save failed before any had succeeded.
     """
 
     def __init__(self, directory: Path, limit: int) -> None:
         self.run, self.limit = Run(directory), limit
         self.calls: list[Any] = []
+        self.first_harm: int | None = None
         self.first_failure: str | None = None
         self._failures = 0
+        self._reasons: set[str] = set()
+        self._last_is_spare = False
         self._spoiled: dict[Any, set[Any]] = {}
         self._lock = threading.Lock()
 
     @property
     def is_full(self) -> bool:
-        return len(self.calls) >= self.limit or self._failures >= _MOST_FAILED_SAVES
+        return not self.has_room(is_harm=True)
+
+    def has_room(self, is_harm: bool) -> bool:
+        has_place = len(self.calls) < self.limit or (is_harm and self._last_is_spare)
+        return has_place and self._failures < _MOST_FAILED_SAVES
 
     def faults(self, check: Check, codes: np.ndarray, member: Any = ()) -> list[int]:
         """The results that are at fault, leaving out what only follows from an earlier fault.
@@ -53,15 +65,13 @@ class Saver:
             return in_state + [row for row in new if results[row].measure in (SKIPS, UPDATES)]
         return new
 
-    def save(self, make: Callable[[], tuple[Capture, Any]]) -> None:
+    def save(self, make: Callable[[], tuple[Capture, Any]], is_harm: bool) -> None:
         """Saves the capture that `make` gives, if there is room, or warns that it could not."""
         with self._lock:
-            if self.is_full:
+            if not self.has_room(is_harm):
                 return
             try:
-                capture, call = make()
-                self.run.write(capture)
-                self.calls.append(call)
+                self._keep(*make(), is_harm)
             except Exception as error:
                 self._failures += 1
                 cause = printable(f"{type(error).__name__}: {error}")
@@ -70,6 +80,18 @@ class Saver:
                 if self._failures == 1 or self.is_full:
                     then = " It will not try again." if self.is_full else ""
                     warn(f"capture could not save a failed step, and trains on ({cause}).{then}")
+
+    def _keep(self, capture: Capture, call: Any, is_harm: bool) -> None:
+        if len(self.calls) < self.limit:
+            self.run.write(capture)
+            self.calls.append(call)
+        else:
+            self.run.replace_last(capture)
+            self.calls[-1] = call
+        if is_harm and self.first_harm is None:
+            self.first_harm = len(self.calls) - 1
+        self._last_is_spare = self.first_harm is None and self._reasons.issuperset(capture.reasons)
+        self._reasons.update(capture.reasons)
 
 
 def summarise(reasons: Sequence[str]) -> str:

@@ -96,7 +96,7 @@ class Watcher:
             return Capture(entries, form.reasons(check, rows), call), (template, form)
 
         if rows := self.saver.faults(check, codes):
-            self.saver.save(make)
+            self.saver.save(make, check.is_harm(rows))
 
     def _offer(
         self, form: Form, check: Check, codes: jax.Array, kept: list[Any], will_wait: bool
@@ -116,15 +116,18 @@ class Watcher:
         template, saver = Template.of(form.paths, kept), self.saver
 
         def wants(member: Any, device: Any, codes: np.ndarray) -> bool:
-            return not saver.is_full and bool(saver.faults(check, codes, (member, device)))
+            rows = [] if saver.is_full else saver.faults(check, codes, (member, device))
+            return bool(rows) and saver.has_room(check.is_harm(rows))
 
         def take(member: Any, device: Any, codes: np.ndarray, arrays: list[Any]) -> None:
+            rows = np.flatnonzero(codes & NEW).tolist()
+
             def make() -> tuple[Capture, Any]:
-                reasons = form.reasons(check, np.flatnonzero(codes & NEW).tolist())
+                reasons = form.reasons(check, rows)
                 capture = Capture(template.filled(arrays), reasons, None, member, device)
                 return capture, (template, form)
 
-            saver.save(make)
+            saver.save(make, check.is_harm(rows))
 
         @functools.partial(jax.jit, static_argnums=2)
         def offer(codes: jax.Array, arrays: list[Any], will_wait: bool) -> jax.Array | None:

@@ -91,7 +91,9 @@ class CapturedStep(Generic[_P, _R]):
             if "unbound axis name" not in str(error):
                 raise
             return _NoOrigin(f"{what} {_NEEDS_THE_OTHERS}")
-        if index + 1 < len(paths):
+        if saver.first_harm is not None and saver.first_harm > index:
+            what += f" `explain({saver.first_harm})` takes the first step that did harm."
+        elif index + 1 < len(paths):
             what += f" `explain({index + 1})` takes the next capture."
         if origin is None:
             only_skipped = all(reason.startswith("a skip") for reason in saved.reasons)
@@ -123,7 +125,7 @@ def capture(
     Args:
         step_fn: Any function of pytrees. A skip is seen if the guard's state is among its results,
             or in an argument that it changes in place.
-        directory: Where the files go. It is made at the first save, and nothing is overwritten.
+        directory: Where the files go. It is made at the first save. Earlier runs' files stay.
         limit: The most captures that this wrapper saves. Those of earlier runs do not count.
 
     Returns:
@@ -200,8 +202,9 @@ _FINITE_SKIP = (
     "`find_bad_examples`."
 )
 _NOT_AGAIN = (
-    "Run again, it makes no NaN or Inf. The step may read something that is not among its "
-    "arguments, or round differently when it is compiled alone."
+    "Run again, it computes no NaN or Inf. It may return one as a placeholder or a mask, which "
+    "is no fault. Otherwise it may read something that is not among its arguments, or round "
+    "differently when it is compiled alone."
 )
 _MUST_BE_TRACED = (
     "To explain it, pass the arguments from `load_capture` to `find_step_origin`, with only the "
