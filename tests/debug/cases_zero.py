@@ -409,3 +409,19 @@ def two_paths(w, x):
     a = jnp.round(x @ w)
     b = lax.stop_gradient(x @ w)  # dies
     return jnp.sum(a + b)
+
+
+@case("histogram is flat", quick=True)
+def binned(w, x):
+    counts, _ = jnp.histogram(x @ w, 4, (0.0, 2.0))  # dies
+    return counts.var()
+
+
+@case("heaviside is flat")
+def spiking(w, x):
+    return jnp.sum(jnp.heaviside(x @ w - 0.7, 0.5))  # dies
+
+
+@case("replaces every value")
+def cleaned_away(w, x):
+    return jnp.sum(jnp.nan_to_num(x @ w + jnp.nan))  # dies

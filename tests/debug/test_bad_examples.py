@@ -237,6 +237,17 @@ def test_a_loss_that_cannot_take_an_example_twice_gets_no_all_clear():
         gg.find_bad_examples(loss_fn, 1.0, jnp.arange(8.0))
 
 
+def test_such_a_loss_still_names_the_examples_whose_own_nan_it_reads():
+    def loss_fn(w, x):
+        points = w * x[:, :2]
+        squares = ((points[:, None] - points[None]) ** 2).sum(-1)
+        return jnp.sqrt(squares + jnp.eye(len(x))).sum()
+
+    x = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
+    x[4, 0], x[9, :2], x[11, 2] = np.nan, np.inf, np.nan
+    assert gg.find_bad_examples(loss_fn, 1.0, x) == {4: np.inf, 9: np.inf}
+
+
 @pytest.mark.parametrize(
     ("batch", "axis", "error", "words"),
     [

@@ -110,6 +110,17 @@ class Batch:
                     x[victim, *last] = label
         return arrays
 
+    def mended(self, examples: Sequence[int]) -> Arrays:
+        """The batch, with numbers from elsewhere in it for each NaN or Inf in some examples."""
+        rng, arrays = np.random.default_rng(0), [x.copy() for x in self._arrays]
+        is_chosen = np.isin(np.arange(self.size), examples)
+        for x in filter(has_norm, arrays):
+            is_finite = np.isfinite(x)
+            holes = ~is_finite & is_chosen.reshape(-1, *[1] * (x.ndim - 1))
+            if is_finite.any():
+                x[holes] = rng.choice(x[is_finite], holes.sum())
+        return arrays
+
     def holds_nonfinite(self, example: int) -> bool:
         return not all(np.isfinite(x[example]).all() for x in self._arrays if has_norm(x))
 

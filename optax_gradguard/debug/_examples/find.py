@@ -91,7 +91,7 @@ def find_bad_examples(
         except NothingCalm:
             if is_finite:
                 raise ValueError(_NO_REPEATS) from None
-            found = {}
+            found = search.by_own_values()
 
     beside = _beside_batch(args, examples.size, axis)
     if is_finite:

@@ -80,6 +80,18 @@ class Search:
             rest, self._noise = left, []
         return self._judge(suspects, rest)
 
+    def by_own_values(self) -> dict[int, float]:
+        """The examples whose own NaN or Inf spoils the batch. This repeats no example."""
+        suspects = [*filter(self._batch.holds_nonfinite, range(self._batch.size))]
+
+        def is_finite(mended: Group) -> bool:
+            return math.isfinite(self._measure(self._batch.mended(mended)))
+
+        # What every example holds is a fault of none in particular.
+        if not 0 < len(suspects) < self._batch.size or not is_finite(suspects):
+            return {}
+        return {i: math.inf for i in suspects if not is_finite(_without(suspects, [i]))}
+
     def _calm_pool(self, rest: Group) -> Group:
         """Goes into the calmer half again and again, until the bad examples are left behind."""
         total, group, best, self._noise = self.norm(rest), rest, None, []

@@ -8,6 +8,7 @@ import numpy as np
 from optax_gradguard._jax.primitives import CUSTOM_RULES
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard.debug._origins.program import Op
+from optax_gradguard.debug._origins.roles import is_inside_jax_function
 from optax_gradguard.debug._origins.source import (
     jax_functions,
     library_functions,
@@ -29,6 +30,10 @@ _SAMPLERS = (
     *("categorical", "bernoulli", "multinomial", "binomial"),
     *("choice", "geometric", "poisson", "randint"),
 )
+_STAIRCASES = (
+    *("histogram", "histogram2d", "histogramdd", "digitize", "searchsorted"),
+    *("count_nonzero", "heaviside", "trunc"),
+)
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"})
 _RANKINGS = {"argmax": "argmax", "argmin": "argmin", "sort": "argsort", "top_k": "top_k"}
 SELECTIONS = frozenset(
@@ -46,6 +51,8 @@ def never_has_slope(op: Op) -> str | None:
             f"Sampling with jax.random.{sampler} has no gradient. Differentiate the sample's log "
             "probability (REINFORCE), or use a relaxation such as the Gumbel softmax."
         )
+    if name := next((name for name in _STAIRCASES if name in jax_functions(op.path)), None):
+        return f"{name} is flat between its jumps, so it has no gradient. Use a smooth stand-in."
     if op.name == "stop_gradient" and not is_called_by_user(op):
         return "A stop_gradient inside the library function that this line calls ends it."
     if op.name == "stop_gradient":
@@ -104,6 +111,8 @@ def has_none_here(end: End) -> str:
             f"This {op.name}imum takes its other operand everywhere, which clips the leaf's "
             f"values, {span(reached(end))}."
         )
+    if op.name == "select_n" and is_inside_jax_function(op):
+        return "The JAX function on this line masks or replaces every value that the leaf affects."
     if op.name == "select_n":
         return (
             "The leaf only affects a branch of this where or cond that is not taken, at any "
