@@ -83,11 +83,11 @@ test-install: $(VENV)/has-uv
 
 versions: $(addprefix version-,$(VERSIONS))
 
-# TESTS may name some of the tests.
+# TESTS may name some of the tests, and WITH may add requirements.
 version-%: $(VENV)/has-uv
 	$(UV_VENV) --python $(lastword $(subst -, ,$*)) $(VENV)-$*
 	$(BIN)/uv pip install --quiet --upgrade --python $(VENV)-$* -e '.[all]' --group test \
-		$(if $(findstring oldest,$*),$(OLDEST))
+		$(if $(findstring oldest,$*),$(OLDEST)) $(WITH)
 	$(VENV)-$*/bin/python $(PYTEST) $(TESTS)
 
 $(VENV)/has-pip:

@@ -1,6 +1,7 @@
 """What `capture` adds to a healthy step of the demo's model, in time and in memory."""
 
 import argparse
+import functools
 import sys
 import tempfile
 import time
@@ -51,7 +52,7 @@ class Loop:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--batch", type=int, default=16, help="windows; the demo has 16")
     args = parser.parse_args()
 
@@ -70,6 +71,11 @@ def main() -> None:
     def scanned(body: Callable[..., Any]) -> Any:
         return jax.jit(lambda state, batches: lax.scan(body, state, batches))
 
+    def with_idle_callback(state: Any, batch: jax.Array) -> Any:
+        state, loss = step(state, batch)
+        call = functools.partial(jax.pure_callback, lambda x: x, jax.typeof(loss))
+        return state, lax.cond(jax.numpy.isnan(loss), call, lambda x: x, loss)
+
     def temporary_bytes(jitted: Any, batch: jax.Array) -> int:
         return jitted.lower(state, batch).compile().memory_analysis().temp_size_in_bytes
 
@@ -82,6 +88,8 @@ def main() -> None:
             rows[f"`capture(jit(step))`{label}"] = plain, gg.capture(plain, directory), batches
             rows[f"`jit(capture(step))`{label}"] = plain, around, batches
         rows["body of `lax.scan`"] = scanned(step), scanned(gg.capture(step, directory)), [stacked]
+        idle = jax.jit(step), jax.jit(with_idle_callback), batches
+        rows["for scale: no capture, and one callback that is never called"] = idle
 
         loops = {str(id(f)): Loop(f, state, row[2]) for row in rows.values() for f in row[:2]}
         with ThreadPoolExecutor() as pool:  # Compiling takes longer than all of the timing.
