@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.scipy import stats
 
 import optax_gradguard as gg
 from optax_gradguard.debug._origins import hints
@@ -68,6 +69,21 @@ KINDS = [
     }),
     ("DIVISION", [0, 0], lambda x: x / jnp.sum(x > 0), {
         "jnp.maximum(count, 1)": lambda x: x / jnp.maximum(jnp.sum(x > 0), 1),
+    }),
+    ("EMPTY_MEAN", [0, 0], lambda x: jnp.mean(x, where=x > 0), {
+        "jnp.maximum(count, 1)": lambda x: jnp.sum(x, where=x > 0) / jnp.maximum((x > 0).sum(), 1),
+    }),
+    ("TOO_FEW", [1], lambda x: jnp.var(x, ddof=1), {"ddof=0": jnp.var}),
+    ("EMPTY_SEGMENT", [1, 2], lambda x: jax.ops.segment_max(x, np.int32([0, 0]), 2), {
+        "jnp.where(counts > 0, result, 0.0)": lambda x: jnp.where(
+            np.array([2, 0]) > 0, jax.ops.segment_max(x, np.int32([0, 0]), 2), 0.0
+        ),
+    }),
+    ("NO_SUPPORT", [-1, 1], stats.expon.logpdf, {
+        "Clip the value": lambda x: stats.expon.logpdf(jnp.maximum(x, 0)),
+    }),
+    ("EXTREME_QUANTILE", [0, 0.5], stats.norm.ppf, {
+        "jnp.clip(p, 1e-6, 1 - 1e-6)": lambda p: stats.norm.ppf(jnp.clip(p, 1e-6, 1 - 1e-6)),
     }),
     ("EDGE_OF_DOMAIN", [1, 0], jnp.arccos, {
         "jnp.clip(x, -1 + 1e-6, 1 - 1e-6)": lambda x: jnp.arccos(jnp.clip(x, -1 + 1e-6, 1 - 1e-6)),

@@ -78,7 +78,7 @@ def find_nan_origin(
             unchecked = purify(jaxpr, inputs)
             results = jax.jit(lambda *inputs: evaluate(unchecked, inputs))(*inputs)
         origin = _find(call, results, caller)
-        if origin is None or origin.hint in (hints.WRITTEN_INF, hints.WRITTEN_NAN):
+        if origin is None or origin.hint in hints.OF_CONSTANTS:
             # No arithmetic is at fault. If the library has an error, that is the better answer.
             jax.block_until_ready(compiled(*call.arrays))
         return origin

@@ -37,9 +37,27 @@ DIVISION = (
     "This is a division by zero. Keep the denominator away from it: add a small epsilon, use "
     "jnp.maximum(count, 1) for a count, or optax.safe_norm(x, min_norm=1e-6) for a norm."
 )
+EMPTY_MEAN = (
+    "This is a mean of nothing: every element is masked or NaN, or the weights add up to zero. "
+    "Divide the sum by jnp.maximum(count, 1) yourself."
+)
+TOO_FEW = "A variance needs more values than `ddof`, and this one has too few. Use ddof=0."
+EMPTY_SEGMENT = (
+    "A segment has no element, so its maximum is -inf and its minimum inf. Replace those, as in "
+    "jnp.where(counts > 0, result, 0.0)."
+)
+NO_SUPPORT = (
+    "The distribution gives this value a probability of zero, so the log is -inf. Clip the value "
+    "into its support, or check its parameters."
+)
+EXTREME_QUANTILE = (
+    "The quantile of a probability of 0 or 1 is infinite. Clip the probability first, with "
+    "jnp.clip(p, 1e-6, 1 - 1e-6)."
+)
 EDGE_OF_DOMAIN = (
-    "arccos, arcsin and arctanh have an infinite slope at 1 and -1, and are NaN beyond. Clip to "
-    "just inside, with jnp.clip(x, -1 + 1e-6, 1 - 1e-6): clipping to 1 itself is not enough."
+    "arccos, arcsin, arctanh and erfinv have an infinite slope at 1 and -1, and are NaN beyond. "
+    "Clip to just inside, with jnp.clip(x, -1 + 1e-6, 1 - 1e-6): clipping to 1 itself is not "
+    "enough."
 )
 ARCCOSH = (
     "arccosh has an infinite slope at 1, and is NaN below. Clamp with jnp.maximum(x, 1 + 1e-6)."
@@ -192,6 +210,13 @@ _BY_PRIMITIVE = {
     "cholesky": CHOLESKY,
     "gather": OUT_OF_BOUNDS,
 }
+# What it means when one of JAX's functions writes a NaN or an Inf of its own.
+_NAN_BY_FUNCTION = dict.fromkeys(("var", "nanvar"), TOO_FEW)
+_INF_BY_FUNCTION = {
+    **dict.fromkeys(("segment_max", "segment_min"), EMPTY_SEGMENT),
+    **dict.fromkeys(("logpdf", "logpmf"), NO_SUPPORT),
+    "ndtri": EXTREME_QUANTILE,
+}
 _CURED_BY_EPSILON = frozenset(
     {NORM_AT_ZERO, NO_SPREAD, ROOT_AT_ZERO, NEGATIVE_ROOT, POWER_BASE}
     | {LOG, DIVISION, EDGE_OF_DOMAIN, ARCCOSH}
@@ -203,8 +228,13 @@ _IN_OPTIMIZER = {
 _ROOTS = frozenset({"sqrt", "rsqrt", "cbrt", "pow"})
 _EXPONENTIALS = frozenset({"exp", "exp2", "expm1", "sinh", "cosh"})
 _SOFTMAXES = frozenset({"softmax", "softmax_deprecated", "log_softmax", "logsumexp"})
+_MEANS = frozenset({"mean", "nanmean", "average"})
 _SOLVERS = frozenset({"solve", "inv", "det", "slogdet"})
 _POLES = frozenset({"lgamma", "digamma", "polygamma", "tan", "zeta", "rem"})
+OF_CONSTANTS = frozenset(
+    {WRITTEN_NAN, WRITTEN_INF, *_NAN_BY_FUNCTION.values(), *_INF_BY_FUNCTION.values()}
+)
+"""The hints for a bad value that no arithmetic made."""
 
 
 def for_operation(
@@ -238,9 +268,13 @@ def _in_optimizer(operation: Operation) -> str | None:
 
 def for_constant(operation: Operation | None, mark: int) -> str:
     """The hint for a bad value that is written in the program."""
-    if operation and operation.functions & _SOLVERS:
+    functions = operation.functions if operation else frozenset()
+    if functions & _SOLVERS:
         return SINGULAR
-    return WRITTEN_NAN if mark == NAN else WRITTEN_INF
+    known, usual = (
+        (_NAN_BY_FUNCTION, WRITTEN_NAN) if mark == NAN else (_INF_BY_FUNCTION, WRITTEN_INF)
+    )
+    return next((hint for name, hint in known.items() if name in functions), usual)
 
 
 def _cause(operation: Operation) -> str:
@@ -261,6 +295,8 @@ def _cause(operation: Operation) -> str:
     if name in _ROOTS and operands[0].real < 0:
         return POWER_BASE if operation.backward and operands[-1].real % 1 == 0 else NEGATIVE_ROOT
     if name in ("div", "integer_pow") and operands[-1] == 0:
+        if functions & _MEANS:
+            return EMPTY_MEAN
         return MASKED_SOFTMAX if functions & _SOFTMAXES else DIVISION
     if name == "convert_element_type" and operation.dtype != "float16":
         return NARROW_CAST

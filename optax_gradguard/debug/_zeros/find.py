@@ -9,6 +9,7 @@ import numpy as np
 from optax_gradguard.debug._origins.call import Call
 from optax_gradguard.debug._origins.printing import few, source_line, where
 from optax_gradguard.debug._origins.reporting import calling_frame, plain_settings
+from optax_gradguard.debug._origins.shards import outside_mesh, unshard
 from optax_gradguard.debug._origins.sites import label_sites
 from optax_gradguard.debug._origins.source import Frame, library_frames, stack_of, user_frames
 from optax_gradguard.debug._zeros import hints
@@ -59,8 +60,9 @@ def find_zero_origin(
         call = Call(loss_fn, (params, *args), has_aux, name="find_zero_origin", wrt=wrt)
         origins = ZeroOrigins()
         if peaks := _faint_leaves(call):
-            search = _Search(call, calling_frame())
-            with np.errstate(all="ignore"):
+            jaxpr = call.trace(call.loss, *call.arrays)
+            with outside_mesh(), np.errstate(all="ignore"):
+                search = _Search(call, jaxpr, calling_frame())
                 found = {call.paths[i]: search.explain(i, peak) for i, peak in peaks.items()}
             origins.update({path: origin for path, origin in found.items() if origin})
         return origins
@@ -78,10 +80,10 @@ def _faint_leaves(call: Call) -> dict[int, float]:
 class _Search:
     """One replay of the loss, which all its leaves share."""
 
-    def __init__(self, call: Call, caller: Frame) -> None:
+    def __init__(self, call: Call, jaxpr: Any, caller: Frame) -> None:
         self._call, self._caller = call, caller
-        jaxpr = label_sites(call.trace(call.loss, *call.arrays), keep_lines=True)[0]
-        self._tape = Tape(as_differentiated(jaxpr), call.arrays, wanted=[0])
+        jaxpr, inputs = unshard(label_sites(jaxpr, keep_lines=True)[0], call.arrays)
+        self._tape = Tape(as_differentiated(jaxpr), inputs, wanted=[0])
         self._one = np.ones((), jaxpr.out_avals[0].dtype)
         self._exact, self._lenient = Follower(0), Follower(FLAT)
 
