@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import optax_gradguard as gg
+from optax_gradguard.debug._origins import hints
 from tests.capture.steps import batches, loop, start, step_of
 from tests.support import import_nnx, python_blocks
 
@@ -63,6 +64,29 @@ def test_a_fault_that_does_not_come_back_is_no_all_clear(tmp_path):
     assert "not among its arguments" in captured.explain().hint
 
 
+def test_a_bad_batch_is_not_put_down_to_an_earlier_step(tmp_path):
+    captured = gg.capture(lambda w, x: w * x.sum(), tmp_path)
+    captured(captured(jnp.ones(3), jnp.ones(2)), jnp.array([1.0, jnp.nan]))
+    origin = captured.explain()
+    assert origin.argument == "x"
+    assert hints.FROM_OUTSIDE in origin.hint and "Restart" not in origin.hint
+
+
+def test_a_method_takes_its_instance(tmp_path):
+    class Trainer:
+        rate = 2.0
+
+        def plain(self, w, x):
+            return w - self.rate * jnp.sqrt(x)
+
+        step = gg.capture(plain, tmp_path)
+
+    trainer = Trainer()
+    assert trainer.step(jnp.ones(()), jnp.array(4.0)) == -3
+    trainer.step(jnp.ones(()), jnp.array(-4.0))
+    assert trainer.step.explain().operands == (-4,)
+
+
 def test_a_wrapper_that_was_never_called_says_so(tmp_path):
     with pytest.warns(UserWarning, match="never called"):
         assert gg.capture(jnp.log, tmp_path).explain() is None
@@ -92,7 +116,9 @@ def test_an_nnx_model_with_tied_weights_and_a_guard(tmp_path):
     for x in batches(2, steps=4):
         captured(model, optimizer, x)
     assert len(captured.paths) == 1
-    assert captured.explain().primitive == "sqrt"
+    origin = captured.explain()
+    assert (origin.primitive, origin.affected) == ("sqrt", ())
+    assert "a skip by optimizer['opt_state']" in origin.hint
     old, old_optimizer, _ = gg.load_capture(tmp_path, (model, optimizer, x))
     assert old.layers[0].kernel is old.layers[1].kernel
     assert (old_optimizer.step[...], optimizer.step[...]) == (2, 4)

@@ -1,7 +1,6 @@
 """Each fault gets its hint, and doing what the hint says gives a finite loss and gradient."""
 
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jax.scipy import stats
 
 import optax_gradguard as gg
 from optax_gradguard.debug._origins import hints
-from tests.support import all_finite
+from tests.support import ROOT, all_finite
 
 pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
@@ -210,7 +209,7 @@ def test_float64_works_where_a_hint_names_it(x, fault, x64):
 
 
 def test_every_hint_is_tried():
-    tests = "".join(file.read_text() for file in Path(__file__).parent.glob("test_*.py"))
+    tests = "".join(file.read_text("utf-8") for file in ROOT.glob("tests/*/test_*.py"))
     tried = {kind[0] for kind in KINDS} | set(re.findall(r"hints\.([A-Z_]+)", tests))
     written = {n for n, text in vars(hints).items() if isinstance(text, str) and n[0] != "_"}
     assert written - tried == {"BAD_DATA", "NOT_REPRODUCED", "ONLY_WITHOUT_JIT"}

@@ -16,9 +16,10 @@ import numpy as np
 from jax import lax
 
 from optax_gradguard._core.leaves import is_array
-from optax_gradguard._core.paths import Keys, flatten_with_keys, has_norm
+from optax_gradguard._core.paths import Keys, has_norm
 from optax_gradguard._jax.devices import on_one_cpu, on_one_device, settled
 from optax_gradguard._run.finding import KINDS, find_states
+from optax_gradguard.debug._origins.nnx_models import keys_as_in_states
 
 NEW, HELD = 1, 2
 """The bits of a result's code: it scores more than before; it scored above zero before."""
@@ -135,7 +136,7 @@ def gauges_of(structure: Any, leaves: Sequence[Any]) -> list[Gauge]:
         jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else object() for x in leaves
     ]
     tree = jax.tree.unflatten(structure, stand_ins)
-    paths = [keys for keys, _ in flatten_with_keys(tree)]
+    paths = keys_as_in_states(tree)
     position = {id(x): i for i, x in enumerate(stand_ins)}
     wrapped_field: dict[Keys, str | None] = {}
     counts: dict[int, tuple[str, Keys]] = {}

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import textwrap
+import types
 import warnings
 from collections.abc import Callable
 from os import PathLike
@@ -23,6 +24,7 @@ from optax_gradguard.debug._capture.pending import settle_all
 from optax_gradguard.debug._capture.saving import Saver, summarise
 from optax_gradguard.debug._capture.watching import Watcher
 from optax_gradguard.debug._origins.arguments import argument_names
+from optax_gradguard.debug._origins.hints import BAD_INPUT, FROM_OUTSIDE
 from optax_gradguard.debug._origins.origin import NanOrigin
 from optax_gradguard.debug._origins.source import short_name
 from optax_gradguard.debug._origins.step import find_step_origin
@@ -41,6 +43,12 @@ class CapturedStep(Generic[_P, _R]):
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self._watcher.call(args, kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """Takes `self` as a method does, if the step would."""
+        step_fn = self._watcher.step_fn
+        binds = hasattr(type(step_fn), "__get__") and not inspect.ismethod(step_fn)
+        return types.MethodType(self, instance) if binds and instance is not None else self
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -98,9 +106,9 @@ class CapturedStep(Generic[_P, _R]):
         if origin is None:
             only_skipped = all(reason.startswith("a skip") for reason in saved.reasons)
             return _NoOrigin(f"{what} {_FINITE_SKIP if only_skipped else _NOT_AGAIN}")
-        return dataclasses.replace(
-            origin, member=(*saved.member, *origin.member), hint=f"{origin.hint} {what}"
-        )
+        hint = origin.hint if index else origin.hint.replace(BAD_INPUT, FROM_OUTSIDE)
+        member = (*saved.member, *origin.member)
+        return dataclasses.replace(origin, member=member, hint=f"{hint} {what}")
 
     def _why_nothing(self) -> str:
         if not self._watcher.calls:

@@ -149,10 +149,16 @@ _EARLIER_STEP = (
     "explain() names the line."
 )
 BAD_STATE = f"This was bad before the call, so {_EARLIER_STEP}"
+_IF_DATA = (
+    "If it is data, drop the sample, or clean it before any arithmetic with "
+    "jnp.nan_to_num(x, posinf=0.0, neginf=0.0)."
+)
 BAD_INPUT = (
-    "This was bad before the call. If it is data, drop the sample, or clean it before any "
-    "arithmetic with jnp.nan_to_num(x, posinf=0.0, neginf=0.0). If it is a weight or other state, "
-    f"{_EARLIER_STEP}"
+    f"This was bad before the call. {_IF_DATA} If it is a weight or other state, {_EARLIER_STEP}"
+)
+FROM_OUTSIDE = (
+    f"This was bad before the call, and no earlier step was seen to make it. {_IF_DATA} Otherwise "
+    "check where it is initialised or loaded."
 )
 OPTIMIZER_DIVISION = (
     "The optimizer divides by zero. Check that its `eps` is above zero in the dtype of its state "

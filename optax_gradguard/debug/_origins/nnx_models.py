@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from optax_gradguard._core.paths import Keys, flatten_with_keys
+
 
 def _nnx() -> Any:
     # Flax need not be installed. If it has not been imported, the user has no such model.
@@ -30,6 +32,22 @@ def as_models(states: Any, like: Any) -> Any:
         return _nnx().merge(_nnx().graphdef(old), state) if is_model(old) else state
 
     return jax.tree.map(rebuild, like, states, is_leaf=is_model)
+
+
+def keys_as_in_states(tree: Any) -> list[Keys]:
+    """The keys of each leaf, with a model's attributes spelled as those of its state are."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=is_model)
+    models = [tuple(map(str, path)) for path, node in nodes if is_model(node)]
+
+    def spelled(keys: Keys) -> Keys:
+        start = next((len(x) for x in models if keys[: len(x)] == x), len(keys))
+        return (*keys[:start], *map(_as_item, keys[start:]))
+
+    return [spelled(keys) for keys, _ in flatten_with_keys(tree)]
+
+
+def _as_item(key: str) -> str:
+    return f"[{key[1:]!r}]" if key.startswith(".") else key
 
 
 def models_in(tree: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from optax_gradguard._core.leaves import is_flax
 from optax_gradguard._core.paths import contents, flatten_with_keys, has_norm
 from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard._run.finding import KINDS
@@ -43,7 +44,7 @@ class StepCall(Arguments):
         results = {
             name + "".join(keys): value
             for name, tree in trees.items()
-            for keys, leaf in flatten_with_keys(_without_records(as_states(tree)))
+            for keys, leaf in flatten_with_keys(as_states(_without_records(tree)))
             if has_norm(value := leaf[...] if is_ref(leaf) else contents(leaf))
             and isinstance(value, jax.Array | np.ndarray)
         }
@@ -74,4 +75,8 @@ def _without_records(tree: Any) -> Any:
             kept[field] = _without_records(getattr(node, field))
         return type(node)(**kept)
 
-    return jax.tree.map(strip, tree, is_leaf=lambda node: type(node) in _WRAPPED)
+    def is_leaf(node: Any) -> bool:
+        # Rebuilding a model as a pytree would untie its weights.
+        return type(node) in _WRAPPED or (is_model(node) and not is_flax(node, "Optimizer"))
+
+    return jax.tree.map(strip, tree, is_leaf=is_leaf)
