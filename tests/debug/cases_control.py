@@ -1,5 +1,7 @@
 """Faults behind nested control flow and custom rules, most of them beside a harmless NaN."""
 
+from unittest.mock import ANY
+
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
@@ -91,8 +93,10 @@ def while_in_scan_through_a_switch():
     return fn, (jnp.array(1.0), jnp.array([3.0, 0.5, 3.0]))
 
 
-@case("backward", (0,))
+@case("backward", (ANY,))
 def fault_that_is_the_same_at_every_step():
+    """Which step is named depends on whether JAX moves the root out of the loop."""
+
     def fn(scale, xs):
         def step(total, x):
             size = jnp.sqrt(scale)  # origin

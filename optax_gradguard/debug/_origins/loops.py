@@ -26,10 +26,6 @@ Targets = Mapping[int, tuple[np.ndarray, int]]
 """By position among a step's results, the elements to watch and the step from which to do so."""
 
 
-def _slices_at(loop: Loop, slices: Sequence[Any], step: Any) -> list[Any]:
-    return [lax.dynamic_index_in_dim(x, loop.index_at(step), keepdims=False) for x in slices]
-
-
 def _advance(
     loop: Loop, watch: Watch | None, operands: Sequence[Any], start: Any, stop: Any, notes: Any
 ) -> Any:
@@ -41,7 +37,7 @@ def _advance(
 
     def body(state: Any) -> Any:
         step, carry, notes = state
-        results = loop.step.evaluate([*consts, *carry, *_slices_at(loop, slices, step)])
+        results = loop.step.evaluate([*consts, *carry, *loop.slices_at(slices, step)])
         notes = watch(notes, step, carry, results) if watch else notes
         return step + 1, results[: len(carry)], notes
 
@@ -50,7 +46,7 @@ def _advance(
         body,
         (start, carry, notes),
     )
-    return step, carry, _slices_at(loop, slices, step), notes
+    return step, carry, loop.slices_at(slices, step), notes
 
 
 def _note_changes(notes: Any, step: jax.Array, carry: list[Any], results: list[Any]) -> Any:
@@ -83,7 +79,7 @@ def _spread(loop: Loop, operands: Sequence[Any], start: Any, stop: Any, nan: Any
     consts, carry, slices = loop.split(operands)
 
     def body(step: Any, carry: list[Any]) -> list[Any]:
-        return spread(loop.step, Rule(nan), *consts, *carry, *_slices_at(loop, slices, step))[
+        return spread(loop.step, Rule(nan), *consts, *carry, *loop.slices_at(slices, step))[
             : len(carry)
         ]
 

@@ -181,6 +181,10 @@ class Loop:
         """The index of the slice that a step reads. It is its own inverse."""
         return self.length - 1 - step if self.reverse and self.length else step
 
+    def slices_at(self, arrays: Sequence[Any], step: Any) -> list[Any]:
+        """What a step reads of each of the scanned inputs."""
+        return [lax.dynamic_index_in_dim(x, self.index_at(step), keepdims=False) for x in arrays]
+
 
 def _loop_step(op: Op, jaxpr: Any, num_consts: int, num_carry: int) -> Program:
     flags = list(op.reads_cotangent)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard._jax.jaxprs import jaxprs_in, walk
@@ -116,7 +115,7 @@ class Steps:
         return self._pull_back(self._state(step), list(cotangents))
 
     def _state(self, step: int) -> tuple[Any, ...]:
-        return self._consts, self.carries[step], self._slices, np.int32(self.loop.index_at(step))
+        return self._consts, self.carries[step], self._slices, np.int32(step)
 
 
 def as_differentiated(jaxpr: Any) -> Program:
@@ -139,8 +138,8 @@ def _as_arrays(op: Op, operands: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _inputs(loop: Loop, consts: list[Any], carry: list[Any], slices: list[Any], at: Any) -> Any:
-    return [*consts, *carry, *(lax.dynamic_index_in_dim(x, at, keepdims=False) for x in slices)]
+def _inputs(loop: Loop, consts: list[Any], carry: list[Any], slices: list[Any], step: Any) -> Any:
+    return [*consts, *carry, *loop.slices_at(slices, step)]
 
 
 class _Masked(NamedTuple):
