@@ -15,6 +15,7 @@ from optax_gradguard.debug._origins.source import (
     library_functions,
     stack_of,
     user_frames,
+    writer_of,
 )
 from optax_gradguard.debug._zeros import flat
 from optax_gradguard.debug._zeros.backward import Lost
@@ -63,6 +64,11 @@ def most_telling(ends: Sequence[End]) -> End:
     If that only picks among a loop's results, as `ys[-1]` does, an end inside the loop says more.
     """
     last = ends[-1]
+    if is_aside(last.op):
+        # On one line, as inside `nan_to_num`, a test may come after what it is there for.
+        line = writer_of(last.op.path)
+        same = (end for end in reversed(ends) if writer_of(end.op.path) == line)
+        last = next((end for end in same if not is_aside(end.op)), last)
     if last.op.name in flat.SELECTIONS:
         maker = last.tape.program.producers.get(last.op.inputs[0])
         for end in reversed(ends):
