@@ -37,4 +37,6 @@ def is_variable(node: Any) -> bool:
 
 @functools.cache
 def _flax_bases(cls: type) -> list[tuple[str, str]]:
-    return [(c.__module__, c.__name__) for c in cls.__mro__ if c.__module__.startswith("flax.")]
+    # The `__module__` of a proxy class may be a property.
+    bases = ((str(c.__module__), c.__name__) for c in cls.__mro__)
+    return [(module, name) for module, name in bases if module.startswith("flax.")]

@@ -60,3 +60,10 @@ def test_flax_boxes_add_nothing_to_a_path_but_a_users_value_stays():
     x = jnp.ones(2)
     tree = {"linen": nn.Partitioned(x, ("a",)), "nnx": nnx.Param(x), "own": Own(x)}
     assert list(gg.grad_norms(tree)) == ["['linen']", "['nnx']", "['own'].value"]
+
+
+def test_a_leaf_may_be_a_proxy_whose_module_is_a_property():
+    class Proxy:
+        __module__ = property(lambda self: "wrapped")
+
+    assert list(gg.grad_norms({"w": jnp.ones(2), "other": Proxy()})) == ["['w']"]
