@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.experimental.ode import odeint
 from jax.scipy import stats
 
 import optax_gradguard as gg
@@ -71,6 +72,9 @@ KINDS = [
     }),
     ("EMPTY_MEAN", [0, 0], lambda x: jnp.mean(x, where=x > 0), {
         "jnp.maximum(count, 1)": lambda x: jnp.sum(x, where=x > 0) / jnp.maximum((x > 0).sum(), 1),
+    }),
+    ("NO_ODE_STEP", [0, 0], lambda x: odeint(lambda y, t: -y, 1.0, x), {
+        "strictly increasing": lambda x: odeint(lambda y, t: -y, 1.0, x + jnp.arange(2.0)),
     }),
     ("TOO_FEW", [1], lambda x: jnp.var(x, ddof=1), {"ddof=0": jnp.var}),
     ("EMPTY_SEGMENT", [1, 2], lambda x: jax.ops.segment_max(x, np.int32([0, 0]), 2), {

@@ -41,6 +41,10 @@ EMPTY_MEAN = (
     "This is a mean of nothing: every element is masked or NaN, or the weights add up to zero. "
     "Divide the sum by jnp.maximum(count, 1) yourself."
 )
+NO_ODE_STEP = (
+    "odeint could not take a step. Its times must be strictly increasing in their dtype, and "
+    "`mxstep` and `hmax` above zero."
+)
 TOO_FEW = "A variance needs more values than `ddof`, and this one has too few. Use ddof=0."
 EMPTY_SEGMENT = (
     "A segment has no element, so its maximum is -inf and its minimum inf. Replace those, as in "
@@ -301,6 +305,8 @@ def _cause(operation: Operation) -> str:
     if name in _ROOTS and operands[0].real < 0:
         return POWER_BASE if operation.backward and operands[-1].real % 1 == 0 else NEGATIVE_ROOT
     if name in ("div", "integer_pow") and operands[-1] == 0:
+        if any(frame.function == "_odeint" for frame in beneath_user(operation.stack)):
+            return NO_ODE_STEP
         if functions & _MEANS:
             return EMPTY_MEAN
         return MASKED_SOFTMAX if functions & _SOFTMAXES else DIVISION

@@ -79,7 +79,7 @@ class Program:
         self.outputs = self._inline(jaxpr, range(self.num_inputs), callers)
         self.written = self.ops
         """All the operations, with those that no output needs."""
-        self.ops = self._needed_for(self.outputs)
+        self.ops = self.needed_for(self.outputs)
         self.producers = {slot: op for op in self.written for slot in op.outputs}
 
     @functools.cached_property
@@ -102,7 +102,7 @@ class Program:
         What is needed only for the slots whose values are `given` is not computed.
         """
         outputs = self.outputs if outputs is None else outputs
-        ops = self._needed_for(outputs, given)
+        ops = self.needed_for(outputs, given)
         last_use: dict[int, Op | None] = {s: op for op in ops for s in op.outputs + op.inputs}
         last_use.update(dict.fromkeys(outputs))
         values = self.constants | dict(enumerate(inputs)) | dict(given)
@@ -119,7 +119,7 @@ class Program:
             for body in op.bodies:
                 yield from (((self, op), *route) for route in body.walk(written))
 
-    def _needed_for(self, outputs: Sequence[int], given: Iterable[int] = ()) -> list[Op]:
+    def needed_for(self, outputs: Sequence[int], given: Iterable[int] = ()) -> list[Op]:
         needed, ops, given = set(outputs), [], set(given)
         for op in reversed(self.written):
             if op.has_effects or needed.intersection(op.outputs) - given:
@@ -171,6 +171,8 @@ class Loop:
     reverse: bool = False
     proceeds: Callable[[Sequence[Any]], Any] = lambda operands: True
     """The condition of a `while_loop`, given the constants and the carry."""
+    tested: tuple[int, ...] = ()
+    """The positions in the carry that the condition reads."""
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         end = self.num_consts + self.num_carry
@@ -226,4 +228,11 @@ def _while_loop(op: Op) -> Loop:
     jaxpr = jax.make_jaxpr(step)(*cond.in_avals[:start], *body.in_avals)
     sizes = num_consts, len(op.outputs)
     program = _loop_step(op, jaxpr, *sizes)
-    return Loop(program, *sizes, None, proceeds=lambda operands: jnp.any(running(operands)))
+    read = {slot for test in Program(cond).ops for slot in test.inputs}
+    return Loop(
+        program,
+        *sizes,
+        None,
+        proceeds=lambda operands: jnp.any(running(operands)),
+        tested=tuple(i for i in range(len(op.outputs)) if start + i in read),
+    )

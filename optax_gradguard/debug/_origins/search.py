@@ -17,6 +17,7 @@ from optax_gradguard.debug._origins.elements import (
 )
 from optax_gradguard.debug._origins.program import Op
 from optax_gradguard.debug._origins.replay import Replay
+from optax_gradguard.debug._origins.source import is_users_own, stack_of, user_frames
 
 
 class NotReproduced(Exception):
@@ -96,8 +97,9 @@ def find_birth(start: Element, is_mask: Callable[[int], bool]) -> Birth:
             if not parents and not (replay.fused or _is_bad_by_itself(element)):
                 raise NotReproduced
             if not parents:
-                return Birth(element, trail=trail)
-            if element.mark == NAN and parents[0].mark != NAN:
+                pending.append(Birth(element, trail=trail))
+                parents = _nans_that_ended_a_loop(element)
+            elif element.mark == NAN and parents[0].mark != NAN:
                 pending.append(Birth(element, from_constant_inf=True, trail=trail))
             if reader is None or not _only_lines_up(element, reader):
                 reader = element
@@ -148,6 +150,28 @@ def _bad_parents(element: Element) -> list[Element]:
     if op.name in PICKS_AN_OPERAND:
         return marked(element.mark)
     return marked(POSITIVE_INF) + marked(NEGATIVE_INF)
+
+
+def _nans_that_ended_a_loop(element: Element) -> list[Element]:
+    """The NaNs in the test of a library's loop, if the same call then fails on what the loop left.
+
+    For example, a NaN step size ends the loop of `odeint`, which then divides by a step of zero.
+    """
+    replay, slot, index = element
+    op, shape, found = element.producer, replay.trail.marks[slot].shape, []
+    for other in replay.program.needed_for(op.inputs):
+        for tested in (other.outputs[i] for i in other.loop.tested) if other.loop else ():
+            marks = replay.trail.marks.get(tested)
+            # Under `vmap`, the loop has a test for each member, along the leading axes.
+            if marks is not None and marks.shape == shape[: marks.ndim] and _is_one_call(op, other):
+                found.append(Element(replay, tested, index[: marks.ndim]))
+    return [cause for cause in found if cause.mark == NAN]
+
+
+def _is_one_call(op: Op, loop: Op) -> bool:
+    """Whether one call of a library wrote both an operation and a loop."""
+    lines = [user_frames(stack_of(x.path)) for x in (op, loop)]
+    return lines[0] == lines[1] and not is_users_own(loop.path)
 
 
 def _step_in(element: Element) -> Element:
