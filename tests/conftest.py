@@ -24,6 +24,18 @@ def standard_promotion():
 
 
 @pytest.fixture
+def quick_compiles():
+    """Halves the time to compile, for tests of logic and not of rounding.
+
+    XLA still rewrites and partitions the program. Only the machine code is left unoptimised.
+    """
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
 def x64():
     jax.config.update("jax_enable_x64", True)
     yield

@@ -9,6 +9,8 @@ import pytest
 
 import optax_gradguard as gg
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 MODULES = [found.name for found in pkgutil.walk_packages(gg.__path__, "optax_gradguard.")]
 DOCUMENTED = [
     name

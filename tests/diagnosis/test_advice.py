@@ -11,7 +11,7 @@ import pytest
 import optax_gradguard as gg
 from tests.diagnosis.test_rules import FALLING, STEPS, noisy, record
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
 REPLAYS = {"find_nan_origin", "find_bad_examples"}
 

@@ -11,7 +11,7 @@ import pytest
 import optax_gradguard as gg
 from tests.support import python_blocks
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
 STEPS = 160
 RNG = np.random.default_rng(0)

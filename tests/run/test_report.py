@@ -10,6 +10,8 @@ from rich.console import Console
 import optax_gradguard as gg
 from tests.support import arrays, first_update, scan_updates
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def report_of(grads, **arguments):
     return gg.read_report(first_update(gg.guard_anomalous_norms(**arguments), grads)[1])

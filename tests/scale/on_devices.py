@@ -14,7 +14,7 @@ import optax_gradguard as gg
 from benchmarks.sharding import LAYOUTS, TrainingStep, collectives, make_mesh, make_model, shard
 from tests.support import ACTIONS, assert_same_bits, import_nnx, python_blocks, scan_updates
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 ADAM = optax.adam(0.1)
 GRID = "FSDP and tensor"
 PARAMS = make_model(blocks=1, width=8)[0]

@@ -12,7 +12,7 @@ import optax_gradguard as gg
 from benchmarks.sharding import LAYOUTS, TrainingStep, collectives, make_mesh, shard
 from tests.scale.on_devices import ADAM, GRID, PARAMS, assert_matches, each_step, state_specs
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
 
 def make_tx(**arguments):

@@ -17,6 +17,8 @@ from tests.support import ROOT, assert_same_bits, import_nnx, scan_updates
 from tests.transforms import test_contract as contract
 from tests.transforms.test_cost import one_cpu
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SGD = optax.sgd(0.5, momentum=0.5)
 
 

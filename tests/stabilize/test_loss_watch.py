@@ -8,6 +8,8 @@ import optax_gradguard as gg
 from optax_gradguard._transforms.stabilize.loss_watch import fresh_watch, watch
 from tests.stabilize.runs import healthy, jump, train
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RUNS, STEPS = 50, 2000
 STEP = np.arange(STEPS)
 LEARNING = 1 + 3 * np.exp(-STEP / 100)

@@ -13,6 +13,8 @@ import optax_gradguard as gg
 from tests import test_checkpoints as checkpoints
 from tests.support import ROOT, arrays, assert_same_bits, import_nnx
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 GUARD = gg.guard_model_state(history=4, stacked="['var']")
 STATS = {"count": jnp.zeros((), jnp.int32), "mean": jnp.zeros(2), "var": jnp.ones((2, 2))}
 

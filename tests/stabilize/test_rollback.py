@@ -9,6 +9,8 @@ import optax_gradguard as gg
 from tests.stabilize.runs import STEPS, final_error, healthy, jump, train, trainer
 from tests.support import all_finite, assert_same_bits, python_blocks
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def rollbacks(records):
     """The step at which each was decided, and the step that it went back to."""

@@ -9,6 +9,8 @@ from chex import assert_trees_all_close
 import optax_gradguard as gg
 from tests.support import ACTIONS, arrays, assert_same_bits, first_update, scan_updates
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 NAN, INF = np.nan, np.inf
 PASS = optax.identity()
 

@@ -13,6 +13,8 @@ import pytest
 import optax_gradguard as gg
 from tests.support import ACTIONS, all_finite, assert_same_bits, scan_updates
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 STATIC = ("ord", "history")
 SGD = optax.sgd(0.5, momentum=0.5)
 SUBJECTS = {

@@ -17,6 +17,8 @@ from optax_gradguard._transforms import skipping
 from tests.support import finish, scan_updates, start_python
 from tests.transforms import test_contract as contract
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # The whole contract suite is collected here again, with the `make` below.
 globals().update({k: v for k, v in vars(contract).items() if k.startswith("test_")})
 

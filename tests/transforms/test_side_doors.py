@@ -19,7 +19,7 @@ from tests.support import (
     start_python,
 )
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 NAN, INF = np.nan, np.inf
 PARAMS = arrays(a=[1, -2], b=3)
 

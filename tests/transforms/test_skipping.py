@@ -10,7 +10,7 @@ from chex import assert_trees_all_close
 import optax_gradguard as gg
 from tests.support import all_finite, arrays, assert_same_bits, first_update, scan_updates
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
 OPTIMIZERS = {
     "sgd": lambda: optax.sgd(0.1, momentum=0.9),
