@@ -14,7 +14,7 @@ import pytest
 import optax_gradguard as gg
 from tests.support import ROOT, assert_same_bits, scan_updates
 
-pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 ADAM = optax.adam(0.1)
 PARAMS = {"bias": jnp.zeros(2), "layers": jnp.zeros((2, 2))}
 OPTIONS = {"history": 4, "stacked": "['layers']", "min_norm": gg.adaptive()}
