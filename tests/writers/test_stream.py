@@ -9,8 +9,6 @@ import optax_gradguard as gg
 from optax_gradguard.writers import JsonlWriter, stream
 from tests.support import ROOT, assert_same_bits, finish, start_python
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 STEPS = np.arange(1, 26, dtype=np.float32)
 
 ON_DEVICES = """
