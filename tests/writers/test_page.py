@@ -1,5 +1,6 @@
 """The report page, in real Chromium."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -40,6 +41,21 @@ def wait_until(page, condition):
             return
         page.wait_for_timeout(100)
     pytest.fail(f"Never true: {condition}")
+
+
+@contextlib.contextmanager
+def stopped_clock(page):
+    """Makes two clicks count as a double one, however far apart a busy machine sends them."""
+    stop = """() => {
+        const [getTime, date, now] = [Date.prototype.getTime, Date.now() + 1000, performance.now()];
+        [Date.prototype.getTime, performance.now] = [() => date, () => now];
+        return () => { Date.prototype.getTime = getTime; delete performance.now; };
+    }"""
+    restart = page.evaluate_handle(stop)
+    try:
+        yield
+    finally:
+        restart.evaluate("restart => restart()")
 
 
 def visit(browser, log):
@@ -148,11 +164,12 @@ def test_dragging_zooms_every_plot_and_a_double_click_zooms_out(page):
     page.locator("#heatmap .ytick text", has_text=PATHS[0]).wait_for(state="detached")
     np.testing.assert_allclose(step_ranges(page), [[50.5, 70.7]] * 3, atol=1)
     assert heatmap_labels(page) == PATHS[1:4]
-    # On a busy machine, two clicks may come too far apart to count as a double one.
-    page.evaluate("byId('heatmap')._context.doubleClickDelay = 60000")
     page.evaluate("showLeaf(4)")
-    page.mouse.dblclick(*heatmap_point(page, 0.5, 0.5))
-    page.mouse.dblclick(*heatmap_point(page, 0.5, 0.5))
+    # A click chooses a leaf only once the pointer is known to be over it.
+    page.mouse.move(*heatmap_point(page, 0.5, 0.5), steps=3)
+    page.wait_for_selector("#tooltip")
+    with stopped_clock(page):
+        page.mouse.dblclick(*heatmap_point(page, 0.5, 0.5))
     page.locator("#heatmap .ytick text", has_text=PATHS[0]).wait_for()
     assert step_ranges(page) == whole
     assert page.text_content("#leaf-name") == PATHS[4]
