@@ -1,50 +1,53 @@
 """Which arrays of an optimizer's state belong to which leaf of the params."""
 
-import collections
-from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_gradguard._core.paths import Keys, flatten_with_keys
+from optax_gradguard._core.paths import Keys, flatten_with_keys, has_norm
 from optax_gradguard._core.rows import Leaf, Rows
+
+# `inject_hyperparams` keeps dicts here, which may have the very keys that the params have.
+_HYPERPARAMETERS = {".hyperparams", ".hyperparams_states"}
 
 
 def find_owners(state: Any, rows: Rows) -> dict[Keys, Leaf]:
-    """Maps each array that has a leaf's shape, and whose path ends in its path, to that leaf.
+    """Maps each float array in a copy of the params' tree to the leaf at whose place it is.
 
-    A path may end in those of several leaves: Adam's `.mu.weight` in both `.weight` and
-    `.mu.weight`. An optimizer keeps whole copies of the tree, so the right place to cut the path
-    is the one under which most of the leaves are found.
+    A branch of the state is such a copy if all that it holds is at a place of that tree. So a field
+    that only shares a name with a parameter is in none. The outermost copy counts, as Adam's
+    `.mu.mu.weight` ends in both `.mu.weight` and `.weight`. An array need not have its leaf's
+    shape: it may be a factor, or one of a list of them.
     """
     leaves = {leaf.keys: leaf for leaf in rows.leaves}
-
-    def cuts(keys: Keys) -> Iterator[tuple[Keys, Leaf]]:
-        return ((keys[:n], leaves[keys[n:]]) for n in range(len(keys) + 1) if keys[n:] in leaves)
-
-    # What `optax.masked` left out, a leaf or a whole branch, still counts toward its copy.
-    places = {keys[:n] for keys in leaves for n in range(1, len(keys) + 1)}
-    whole = jax.tree.map(
-        lambda _: 0, state, is_leaf=lambda node: isinstance(node, optax.MaskedNode)
-    )
-    found_under = collections.Counter(
-        keys[:n]
-        for keys, _ in flatten_with_keys(whole)
-        for n in range(len(keys))
-        if keys[n:] in places
-    )
-    owners = {}
-    for keys, value in flatten_with_keys(state):
-        _, leaf = max(cuts(keys), key=lambda cut: found_under[cut[0]], default=((), None))
-        if leaf is not None and leaf.shape == np.shape(value) and not _is_count(value, leaf):
-            owners[keys] = leaf
+    # What `optax.masked` left out, a leaf or a whole branch, is at a place too.
+    places = {keys[:n] for keys, _ in flatten_with_keys(rows.tree) for n in range(1, len(keys) + 1)}
+    whole = jax.tree.map(lambda _: 0, state, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
+    paths = [keys for keys, _ in flatten_with_keys(whole)]
+    arrays = {keys: value for keys, value in flatten_with_keys(state) if has_norm(value)}
+    owners: dict[Keys, Leaf] = {}
+    # The second pass finds lists of factors, as in SM3, by leaving off the index in the list.
+    for shorten in (tuple, _without_index):
+        cuts = ((keys[:n], shorten(keys[n:])) for keys in paths for n in range(len(keys)))
+        no_copies = {branch for branch, place in cuts if place not in places}
+        for keys in arrays.keys() - owners.keys():
+            for n in range(len(keys) + 1):
+                if n and keys[n - 1] in _HYPERPARAMETERS:
+                    break
+                leaf = None if keys[:n] in no_copies else leaves.get(shorten(keys[n:]))
+                if leaf is not None and (leaf.keys or _fits(np.shape(arrays[keys]), leaf.shape)):
+                    owners[keys] = leaf
+                    break
     return owners
 
 
-def _is_count(value: Any, leaf: Leaf) -> bool:
-    """If the params are one bare scalar, its shape and empty path also fit a count of steps."""
-    dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
-    return not leaf.keys and not jnp.issubdtype(dtype, jnp.inexact)
+def _without_index(keys: Keys) -> Keys:
+    return keys[:-1] if keys and keys[-1][1:-1].isdigit() else keys
+
+
+def _fits(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    """Params that are one bare array have no path, so only the shape can tell a moment of it."""
+    factors = [whole[:axis] + whole[axis + 1 :] for axis in range(len(whole))]
+    return shape == whole or (bool(shape) and shape in factors)

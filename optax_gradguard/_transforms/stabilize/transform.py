@@ -21,8 +21,9 @@ from optax_gradguard._jax.devices import AxisName, Shards
 from optax_gradguard._jax.recomputing import with_copier
 from optax_gradguard._measure.movement import LeafStep, Movement, is_large, measure_movement
 from optax_gradguard._text.escaping import list_paths
+from optax_gradguard._transforms import moments
 from optax_gradguard._transforms.guard import Optimizer, guard_anomalous_norms
-from optax_gradguard._transforms.stabilize import limit, loss_watch, moments, record
+from optax_gradguard._transforms.stabilize import limit, loss_watch, record
 from optax_gradguard._transforms.stabilize.applying import final_updates, replicated
 from optax_gradguard._transforms.stabilize.limit import MaxRatio, RatioBound
 from optax_gradguard._transforms.stabilize.rollback import (
@@ -137,8 +138,9 @@ def stabilize(
 
         if not dry_run:
             mend = jnp.any(state.latest.nonfinite)
+            restart = jnp.broadcast_to(memory.restart_moments, (rows.width,))
             renewed = moments.renew(
-                guard_state.inner_state, inner.init(params), rows, memory.restart_moments, mend
+                guard_state.inner_state, inner.init(params), rows, restart, mend
             )
             guard_state = guard_state._replace(inner_state=renewed)
         run_guard = functools.partial(guard.update, updates, guard_state, params, **extra_args)
