@@ -77,15 +77,14 @@ def find_bad_examples(
         leaves = examples.place(examples.only(everyone, ()))
         function = with_leaves if callable(loss_fn) else loss_fn
         call = Call(function, (params, args, leaves), has_aux, name="find_bad_examples", wrt=wrt)
-        compiled = jax.jit(functools.partial(_loss_and_norm, call))
+        compiled, _ = call.compile(functools.partial(_loss_and_norm, call))
 
         def measure(arrays: Arrays) -> float:
             loss, norm = map(float, compiled(*call.arrays[: -len(arrays)], *examples.place(arrays)))
             return norm if math.isfinite(loss) and math.isfinite(norm) else math.inf
 
         search = Search(examples, measure)
-        with call.tracing():
-            is_finite = math.isfinite(search.norm(everyone))
+        is_finite = math.isfinite(search.norm(everyone))
         try:
             found = search.run()
         except NothingCalm:

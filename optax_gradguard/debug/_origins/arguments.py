@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_gradguard._core.paths import contents, flatten_with_keys, has_norm
+from optax_gradguard._jax.jaxprs import evaluate
 from optax_gradguard._jax.primitives import is_ref
+from optax_gradguard.debug._origins.muting import muted
 from optax_gradguard.debug._origins.nnx_models import as_models, as_states, models_in
 
 
@@ -75,9 +77,17 @@ class Arguments:
         return as_models(jax.tree.unflatten(self._tree, leaves), like=self._args)
 
     def trace(self, function: Callable[..., Any], *args: Any) -> Any:
-        """The jaxpr of a function, under the mesh that was set when the user called."""
+        """The jaxpr of a function, under the mesh that was set when the user called.
+
+        It has no `io_callback` that is there only for its side effect.
+        """
         with jax.sharding.use_abstract_mesh(self._mesh), self.tracing():
-            return jax.make_jaxpr(function)(*args)
+            return muted(jax.make_jaxpr(function)(*args))
+
+    def compile(self, function: Callable[..., Any]) -> tuple[Callable[..., list[Any]], Any]:
+        """A function of the arrays, jitted and giving the leaves of its result, and its `trace`."""
+        jaxpr = self.trace(jax.jit(function), *self.arrays)
+        return jax.jit(lambda *arrays: evaluate(jaxpr, arrays)), jaxpr
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

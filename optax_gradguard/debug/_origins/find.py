@@ -69,10 +69,9 @@ def find_nan_origin(
     caller = calling_frame()
     with plain_settings():
         call = Call(loss_fn, (params, *args), has_aux, wrt=wrt)
-        compiled = jax.jit(jax.value_and_grad(call.loss, tuple(range(len(call.paths)))))
-        jaxpr = call.trace(compiled, *call.arrays)
+        compiled, jaxpr = call.compile(jax.value_and_grad(call.loss, tuple(range(len(call.paths)))))
         if not any(map(is_runtime_check, equations(jaxpr))):
-            return _find(call, jax.tree.leaves(compiled(*call.arrays)), caller)
+            return _find(call, compiled(*call.arrays), caller)
         with outside_mesh():
             jaxpr, inputs = unshard(jaxpr, call.arrays)
             unchecked = purify(jaxpr, inputs)

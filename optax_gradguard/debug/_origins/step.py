@@ -38,7 +38,7 @@ def find_step_origin(step_fn: Callable[..., Any], *args: Any) -> NanOrigin | Non
 
     Args:
         step_fn: can be traced by `jax.jit`, and may be jitted already. Its prints, logs and
-            captures are left out of the replay.
+            captures are left out of the replay, as is an `io_callback` whose result is not needed.
         *args: its arguments as they went into the step that failed. They are neither donated nor
             changed. What the step changes in an nnx model or a `jax.Ref` counts as a result.
 

@@ -70,8 +70,8 @@ def find_zero_origin(
 
 def _faint_leaves(call: Call) -> dict[int, float]:
     """By position, the largest element of each gradient that is zero or nearly so."""
-    with call.tracing():
-        grads = jax.jit(jax.grad(call.loss, tuple(range(len(call.paths)))))(*call.arrays)
+    compiled, _ = call.compile(jax.grad(call.loss, tuple(range(len(call.paths)))))
+    grads = compiled(*call.arrays)
     with np.errstate(invalid="ignore"):
         peaks = {i: float(np.abs(np.asarray(x)).max()) for i, x in enumerate(grads) if x.size}
     return {i: peak for i, peak in peaks.items() if peak < _FAINT}
