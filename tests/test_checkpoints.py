@@ -1,6 +1,8 @@
 """Saving, resuming, and the recipes of docs/checkpoints.md."""
 
+import json
 import shutil
+import zlib
 
 import equinox as eqx
 import flax.serialization
@@ -12,6 +14,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optax_gradguard as gg
+from optax_gradguard._core.manifest import Conduct, rows_differ, write_manifest
+from optax_gradguard._core.rows import Rows
 from tests.support import ROOT, assert_same_bits, scan_updates
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -148,6 +152,39 @@ def test_a_rename_that_changes_the_order_starts_a_fresh_guard_around_the_old_mom
     report = gg.read_report(state)
     assert (report.step, list(report.norms)[-1]) == (8, "['offset']")
     np.testing.assert_allclose(params["offset"], advance(TX, saved, 6, 8)[0]["bias"], rtol=1e-5)
+
+
+def test_a_restored_guard_forgets_the_leaves_that_were_there_before_a_rename():
+    tx = gg.guard_anomalous_norms(optax.sgd(0.1), history=4)
+    steps = {"a": jnp.full(9, 1e-2).at[7].set(np.nan), "b": jnp.full(9, 1e2)}
+    _, state, _ = scan_updates(tx, {"a": 0.0, "b": 0.0}, steps)
+    updates, state = jax.jit(tx.update)({"b": 1e2, "c": 1e-2}, state)
+    report = gg.read_report(state)
+    assert (updates["b"], report.exploding, report.first_nonfinite) == (-10, {}, {})
+    assert gg.read_history(state).steps.tolist() == [10]
+    _, state = jax.jit(tx.update)({"b": 1e2, "c": 1e2}, state)
+    assert list(gg.read_report(state).exploding) == ["['c']"]
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "now"])
+def test_stored_rows_are_known_again_under_other_settings(release):
+    def stored(name):
+        rows = Rows({name: 0.0, "w": 0.0})
+        about = {"kind": "guard", "signal": "gradient", "conduct": Conduct("flag", "flag")}
+        if release == "now":
+            about["conduct"] = Conduct("flag", "flag", (1,), 7.0)
+            return write_manifest(rows, **about)
+        content = {"leaves": [[path, None] for path in rows.paths], "ord": "2.0"}
+        text = json.dumps(content | about, separators=(",", ":"))
+        text = json.dumps(content) if release == "0.1.0" else text
+        data = b"ggrd\1" + zlib.compress(text.encode())
+        return np.frombuffer(data.ljust(576, b"\0"), np.uint8)
+
+    today = {"kind": "guard", "signal": "gradient", "conduct": Conduct("clip", "skip_step")}
+    # Among these names is one whose checksum ends in a zero.
+    for name in ["a" * length for length in range(1, 257)]:
+        assert not rows_differ(stored(name), Rows({name: 0.0, "w": 0.0}), **today)
+        assert rows_differ(stored(name), Rows({"w": 0.0, "x": 0.0}), **today)
 
 
 def test_a_checkpoint_of_format_1_opens_whole_and_resumes(tmp_path):

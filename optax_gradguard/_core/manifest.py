@@ -1,10 +1,12 @@
 """The bytes with which a state describes itself, so that it can be read with no model at hand.
 
-Layout: the tag `ggrd`, one byte of format version, zlib-compressed JSON, then zeros. The room
-depends on the number of rows alone, so that renaming a parameter keeps the state's shapes.
+Layout: the tag `ggrd`, one byte of format version, zlib-compressed JSON, then zeros. The last
+four bytes are a fingerprint of the rows. The room depends on the number of rows alone, so that
+renaming a parameter keeps the state's shapes.
 """
 
 import functools
+import itertools
 import json
 import zlib
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ import numpy as np
 
 from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.rows import Rows, row_paths
+from optax_gradguard._core.state import Action
 from optax_gradguard._text.escaping import list_paths
 
 FORMAT_VERSION = 1
@@ -62,9 +65,9 @@ def write_manifest(rows: Rows, ord: float = 2.0, previous: Any = None, **about: 
         previous: The manifest that this one replaces.
         **about: The fields of `Manifest` from `kind` on.
     """
-    content = {"leaves": [(leaf.path, leaf.layers) for leaf in rows.leaves], "ord": str(ord)}
+    content = _content(rows, ord)
     bare = _encode(json.dumps(content))
-    full = _encode(json.dumps(content | about, separators=(",", ":")))
+    full = _encode(_compact(content | about))
     # A stored state must keep its shapes. So for the kinds that 0.1.0 had, the room goes by what
     # 0.1.0 wrote, and the description is left out in the rare case that it does not fit.
     needed = bare if about.get("kind") in _KINDS_KNOWN_BY_FIELDS else full
@@ -74,7 +77,54 @@ def write_manifest(rows: Rows, ord: float = 2.0, previous: Any = None, **about: 
     while room < len(needed):
         room *= 2
     data = full if len(full) <= room else needed
-    return jnp.array(np.frombuffer(data.ljust(room, b"\0"), np.uint8))
+    ending = _fingerprint(rows) if len(data) + 4 <= room else b""
+    return jnp.array(np.frombuffer(data.ljust(room - len(ending), b"\0") + ending, np.uint8))
+
+
+def rows_differ(manifest: jax.Array, rows: Rows, ord: float = 2.0, **about: Any) -> jax.Array:
+    """Whether a stored manifest names other rows than these, or in another order, on the device.
+
+    A manifest of 0.1.0 or 0.2.0 has no fingerprint. It is known by the checksum with which zlib
+    ends it, which covers all of its text. So the other arguments are those of `write_manifest`.
+    """
+    content = _content(rows, ord)
+    start = zlib.adler32(_compact(content)[:-1].encode())
+    sums = [zlib.adler32(json.dumps(content).encode())]
+    sums += [zlib.adler32(f",{_compact(x)[1:]}".encode(), start) for x in _other_settings(about)]
+    checksums = np.array(sums, ">u4").view(np.uint8).reshape(-1, 4)
+    return _matches_none(manifest, np.frombuffer(_fingerprint(rows), np.uint8), checksums)
+
+
+@jax.jit
+def _matches_none(manifest: jax.Array, fingerprint: jax.Array, checksums: jax.Array) -> jax.Array:
+    manifest = manifest.astype(jnp.uint8)
+    last = jnp.max(jnp.where(manifest != 0, jnp.arange(len(manifest)), 0))
+    # A checksum may itself end in a zero or two.
+    endings = jnp.stack([jax.lax.dynamic_slice_in_dim(manifest, last - n, 4) for n in (3, 2, 1)])
+    is_known = (endings[:, None] == checksums[None]).all(-1).any()
+    # A state that was built as zeros names no rows.
+    return (manifest[0] == _TAG[0]) & ~is_known & (manifest[-4:] != fingerprint).any()
+
+
+def _other_settings(about: dict[str, Any]) -> list[dict[str, Any]]:
+    """A description, and those that the same run is likely to have been saved with."""
+    if "conduct" not in about:
+        return [about, about | {"dry_run": not about.get("dry_run")}]
+    own, actions = about["conduct"], [action.name.lower() for action in Action]
+    choices = actions, actions, [own.exempt, ()], [own.max_global_norm, None, 1.0]
+    return [about | {"conduct": conduct} for conduct in itertools.product(*choices)]
+
+
+def _content(rows: Rows, ord: float) -> dict[str, Any]:
+    return {"leaves": [(leaf.path, leaf.layers) for leaf in rows.leaves], "ord": str(ord)}
+
+
+def _compact(content: Any) -> str:
+    return json.dumps(content, separators=(",", ":"))
+
+
+def _fingerprint(rows: Rows) -> bytes:
+    return zlib.crc32(_compact(rows.paths).encode()).to_bytes(4)
 
 
 def _encode(text: str) -> bytes:

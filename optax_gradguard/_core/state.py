@@ -60,7 +60,7 @@ class Interventions(NamedTuple):
     actions: jax.Array
     """The `Action` that each row caused at the latest step."""
     globally_clipped: jax.Array
-    """Whether `max_global_norm` scaled the latest step."""
+    """Whether the latest step was scaled down to `max_global_norm`, or as a recurring level."""
     total_skips: jax.Array
     skip_streak: jax.Array
     idle_streaks: jax.Array

@@ -11,6 +11,8 @@ from jax import lax
 AxisName = Hashable | tuple[Hashable, ...]
 
 _MOST_ROWS_SUMMED = 256
+# What JAX calls the axis of a `pmap` that has no `axis_name`. No collective can join its devices.
+_UNNAMED = "_internal_pmap_axis_name"
 
 
 def on_one_device() -> bool:
@@ -43,11 +45,32 @@ def has_reduction_mark(x: Any) -> bool:
     return bool(getattr(spec, "reduced", None) or getattr(spec, "unreduced", None))
 
 
-def on_any_device(flag: Any, like: jax.Array) -> jax.Array:
-    """Inside `shard_map`, whether a flag is set on any of the devices that agree on `like`."""
-    flag = jnp.asarray(flag)
-    axes = tuple(sorted(varying_axes(flag) - varying_axes(like), key=str))
-    return lax.psum(flag.astype(jnp.int32), axes) > 0 if axes else flag
+def on_any_device(flag: Any, like: jax.Array, axis_name: AxisName | None = None) -> jax.Array:
+    """Whether a flag is set on any of the devices that agree on `like`."""
+    return device_mean(jnp.asarray(flag).astype(jnp.float32), like, axis_name) > 0
+
+
+def device_mean(x: jax.Array, like: jax.Array, axis_name: AxisName | None = None) -> jax.Array:
+    """The mean of `x` over the devices of a `shard_map` or `pmap` that agree on `like`.
+
+    Args:
+        x: A value of each device's own, such as its loss.
+        like: A result of `Shards`, such as the norms.
+        axis_name: What `Shards` was given.
+    """
+    axes = sorted(varying_axes(x) - varying_axes(like), key=str) + _untracked(_axes(axis_name))
+    mean = _mean(x, axes)
+    if axis_name is None and _UNNAMED in jax.sharding.get_abstract_mesh().manual_axes:
+        # These devices are replicas if they have the same numbers, and else runs of their own.
+        are_replicas = (lax.pmax(like, _UNNAMED) == lax.pmin(like, _UNNAMED)).all()
+        are_replicas = lax.pmin((are_replicas & ~jnp.isnan(like).any()).astype(int), _UNNAMED) > 0
+        return jnp.where(are_replicas, _mean(mean, [_UNNAMED]), mean)
+    return mean
+
+
+def _mean(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:
+    # Dividing first keeps the sum in range.
+    return lax.psum(x / lax.axis_size(tuple(axes)), tuple(axes)) if axes else x
 
 
 def with_auto_axes(function: Callable[..., Any], values: Sequence[jax.Array]) -> Any:
@@ -102,17 +125,21 @@ def after_all(
 
 
 class Shards:
-    """Joins the devices' partial results for all rows in one collective."""
+    """Joins the devices' partial results for all rows in one collective.
+
+    With no `axis_name` it joins along every axis of the enclosing `shard_map` or `pmap`. Along one
+    where JAX does not track which leaves are shards, a sum is a mean instead. That is exact for
+    replicas, and for shards it is at least the same on all devices.
+    """
 
     def __init__(
         self, values: Sequence[jax.Array], counts: Sequence[int], axis_name: AxisName | None
     ) -> None:
         self.width = sum(counts)
         self.split: dict[Hashable, np.ndarray] = {}
-        if axis_name is None:
-            return
-        for axis in axis_name if isinstance(axis_name, tuple) else (axis_name,):
-            _require_tracked(axis)
+        axes = _axes(axis_name)
+        self._untracked = _untracked(axes)
+        for axis in axes:
             split = np.repeat([axis in varying_axes(x) for x in values], counts)
             if split.any():
                 self.split[axis] = split
@@ -123,24 +150,30 @@ class Shards:
             # A row that every device holds whole must count once.
             counted = split | (lax.axis_index(axis) == 0)
             partials = jnp.where(jnp.broadcast_to(counted, partials.shape), partials, 0)
+        partials = _mean(partials, self._untracked)
         return lax.psum(partials, tuple(self.split)) if self.split else partials
 
     def max(self, partials: jax.Array) -> jax.Array:
         """Takes the largest over the shards of each row."""
-        return lax.pmax(partials, tuple(self.split)) if self.split else partials
+        axes = (*self.split, *self._untracked)
+        return lax.pmax(partials, axes) if axes else partials
 
 
-def _require_tracked(axis: Hashable) -> None:
-    try:
-        index = lax.axis_index(axis)
-    except NameError:
+def _axes(axis_name: AxisName | None) -> list[Hashable]:
+    """The axes along which devices work on one model."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if axis_name is None:
+        return [axis for axis in manual if axis != _UNNAMED]
+    axes = list(axis_name) if isinstance(axis_name, tuple) else [axis_name]
+    if unknown := [axis for axis in axes if axis not in manual]:
         raise ValueError(
-            f"`axis_name` holds {axis!r}, but no enclosing `shard_map` has that axis. "
-            "Under `jit`, sharded or not, leave `axis_name` out."
-        ) from None
-    if axis not in varying_axes(index):
-        raise ValueError(
-            f"`axis_name` holds {axis!r}, along which JAX does not track which leaves are shards. "
-            "Use `shard_map` with check_vma=True. Under `pmap` or `vmap`, average the gradients "
-            "with `lax.pmean` and leave `axis_name` out."
+            f"`axis_name` holds {unknown[0]!r}, but no enclosing `shard_map` has that axis. Under "
+            "`jit`, sharded or not, leave `axis_name` out. Under `vmap`, average the gradients "
+            "with `lax.pmean` and leave it out too."
         )
+    return axes
+
+
+def _untracked(axes: Sequence[Hashable]) -> list[Hashable]:
+    """The axes of a `pmap`, or of a `shard_map` with check_vma=False, that have several devices."""
+    return [x for x in axes if lax.axis_size(x) > 1 and x not in varying_axes(lax.axis_index(x))]

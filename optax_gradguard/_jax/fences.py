@@ -1,6 +1,7 @@
 """Functions that return their arguments, in ways that stop XLA from making a step slower."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,22 +27,24 @@ def unfolded(constant: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def hand_out(
-    factors: jax.Array, starts: tuple[int, ...], skip_step: jax.Array
-) -> tuple[jax.Array, dict[int, jax.Array], jax.Array]:
+    factors: jax.Array, starts: tuple[int, ...], skip_step: jax.Array, *marks: jax.Array | None
+) -> tuple[Any, ...]:
     """Keeps XLA from working out the guard's decision anew in the loop of every leaf.
 
     Args:
         factors: The scale of each row.
         starts: The first row of each leaf. On one CPU, each comes back as a traced value.
         skip_step: Whether the step is skipped.
+        *marks: More vectors, of a flag for each row, which come back after the other results.
     """
     if not on_one_cpu():
-        return lax.optimization_barrier((factors, {}, skip_step))
+        return lax.optimization_barrier((factors, {}, skip_step, *marks))
     # The CPU backend fuses through a barrier, but never through a branch. As it cannot know the
     # starts either, leaves of one shape share one kernel, which compiles several times as fast.
     # In the second branch every factor is 1, so it does not matter which of them a leaf reads.
+    unmarked = jax.tree.map(jnp.zeros_like, marks)
     return lax.cond(
-        skip_step | jnp.any(factors != 1),
-        lambda: (factors, {start: np.uint32(start) for start in starts}, skip_step),
-        lambda: (jnp.ones_like(factors), dict.fromkeys(starts, np.uint32(0)), np.False_),
+        functools.reduce(jnp.logical_or, jax.tree.leaves(marks), factors != 1).any() | skip_step,
+        lambda: (factors, {start: np.uint32(start) for start in starts}, skip_step, *marks),
+        lambda: (jnp.ones_like(factors), dict.fromkeys(starts, np.uint32(0)), np.False_, *unmarked),
     )

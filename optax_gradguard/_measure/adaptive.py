@@ -5,6 +5,7 @@ upper bound; a lower bound is the same rule on the negated logarithm.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,16 @@ _MOST_SPREAD = 1.0
 # A bound that is too wide misses spikes, so a fall is believed sooner than a rise. Fewer steps
 # would take a few easy batches in a row for a fall.
 _PATIENCE_ON_THE_SAFE_SIDE = 5
+# A row's first norms pass with no bound to judge them. Up to this many can later prove to be a
+# spike. With more, the end of a real, quick descent would be taken for one.
+_FIRST_NORMS = 3
+# They were a spike only if the norm then drops by this factor at once. A healthy start may fall as
+# far, but by degrees, and Adam soon gets over a smaller spike.
+_CLIFF = math.log(60)
+# The norm must then stay down for this many steps, which a few easy batches seldom do.
+_STEPS_DOWN = 4
+# It must also have come to rest. One that still falls by this factor in a step is converging.
+_STILL_FALLING = math.log(5)
 # From here on the level moves at `_LEVEL_RATE`, so the count can stop and leave its bits free.
 _MOST_SEEN = 10
 # A gradient that is zero by mathematics, as that of a bias before a softmax or a normalisation,
@@ -53,12 +64,14 @@ class Adaptive:
 def adaptive(*, factor: float = 4.0, patience: int = 25) -> Adaptive:
     """A bound that each leaf learns from its own past norms, for `max_norm` or `min_norm`.
 
-    A leaf has no bound before its first finite, non-zero norm. Zeros, NaNs and spikes do not
-    move the bound far, so one fault cannot hide the next. On a step where a leaf is far out of
-    bounds, its bound is drawn in to its usual range, so that a clipped spike does no harm.
+    Zeros, NaNs and spikes do not move the bound far, so one fault cannot hide the next. On a step
+    where a leaf is far out of bounds, its bound is drawn in to its usual range, so that a clipped
+    spike does no harm. A leaf has no bound before its first finite, non-zero norm. If later steps
+    show that to have been a spike, a guard gives the leaf fresh moments.
 
-    A higher level that keeps coming back, on more than one step in 40, is learned as normal too.
-    A leaf that only holds rounding noise is never exploding.
+    A higher level that keeps coming back, on more than one step in 40, is no longer exploding. A
+    guard still scales it to the usual size of the whole gradient. A leaf that only holds rounding
+    noise is never exploding.
 
     Args:
         factor: The headroom over the leaf's usual range. At least 1.
@@ -79,7 +92,7 @@ class Baseline(NamedTuple):
     spread: jax.Array
     """Its deviation, taken from the steps above the level alone."""
     counts: jax.Array
-    """The whole part counts observations since the level was set. For the rest see `recurrence`."""
+    """The whole part counts the observations behind the level. For the rest see `recurrence`."""
     run: jax.Array
     """Observations in a row far above the level (positive) or far below it (negative)."""
     recurring_level: jax.Array
@@ -92,6 +105,26 @@ class Baseline(NamedTuple):
     @property
     def recurrence(self) -> Recurrence:
         return Recurrence.from_fraction(self.recurring_level, self.counts - self.seen)
+
+    @property
+    def usual(self) -> jax.Array:
+        """The norm to which a far spike is clipped; 0 where nothing has been learned."""
+        return jnp.where(self.seen > 0, jnp.exp(self.level + self.spread), 0)
+
+    @property
+    def is_in_doubt(self) -> jax.Array:
+        """Whether the level rests on a row's first norms, and the latest were far below it."""
+        # The first of the low norms has been counted too.
+        return (self.run < 0) & (self.seen <= _FIRST_NORMS + 1)
+
+
+class Hindsight(NamedTuple):
+    """What each row's past says of one step, besides its bound."""
+
+    began_with_spike: jax.Array
+    """Whether this step shows that the row's first norms were a spike."""
+    recurs: jax.Array
+    """Whether the row is far above its level, and has a higher one that keeps coming back."""
 
 
 def _reach(baseline: Baseline, factor: jax.Array) -> jax.Array:
@@ -125,14 +158,23 @@ def above_noise(bounds: jax.Array, baseline: Baseline, norms: jax.Array) -> jax.
 
 
 @jax.jit
-def learn(old: Baseline, log_norm: jax.Array, factor: jax.Array, patience: jax.Array) -> Baseline:
-    """Takes in one observation for each row. Those that are not finite are left out."""
+def learn(
+    old: Baseline, log_norm: jax.Array, previous: jax.Array, factor: jax.Array, patience: jax.Array
+) -> tuple[Baseline, Hindsight]:
+    """Takes in one observation for each row, after `previous`. Those not finite are left out."""
     is_usable = jnp.isfinite(log_norm)
     log_norm = jnp.where(is_usable, log_norm, 0)
     offset, reach = log_norm - old.level, _reach(old, factor)
     side = jnp.where((jnp.abs(offset) > reach) & (old.seen > 0), jnp.sign(offset), 0)
     run = jnp.where(side * old.run > 0, old.run + side, side)
     recurrence = remember(old.recurrence, log_norm, side > 0, old.level, reach)
+
+    at_rest = ~jnp.isfinite(previous) | (log_norm > previous - _STILL_FALLING)
+    was_spike = is_usable & old.is_in_doubt & (run <= -_STEPS_DOWN) & at_rest
+    # A level that is past doubt counts as resting on this many observations.
+    trusted = _FIRST_NORMS + 2.0
+    seen = jnp.where((side < 0) & (offset > -_CLIFF), trusted, 0)
+    seen = jnp.maximum(seen, old.seen + 1)
 
     # A spike counts as no more than a large ordinary step, and a run of them does not count.
     offset = jnp.clip(offset, -_LARGEST_STEP * old.spread, _LARGEST_STEP * old.spread)
@@ -141,18 +183,19 @@ def learn(old: Baseline, log_norm: jax.Array, factor: jax.Array, patience: jax.A
     # half of the steps that is above the level counts, and it counts twice.
     variance = 2 * jnp.maximum(offset, 0) ** 2
     spread = jnp.sqrt((1 - _SPREAD_RATE) * old.spread**2 + _SPREAD_RATE * variance)
-    followed = level, jnp.clip(spread, _LEAST_SPREAD, _MOST_SPREAD), old.seen + 1, run
+    followed = level, jnp.clip(spread, _LEAST_SPREAD, _MOST_SPREAD), seen, run
     held = old.level, old.spread, old.seen, run
 
     # A lasting shift becomes the new normal, so that it cannot lock a run out.
     shifted = (run >= patience) | (-run >= jnp.minimum(patience, _PATIENCE_ON_THE_SAFE_SIDE))
-    restarted = log_norm, _FIRST_SPREAD, 1.0, 0.0
+    restarted = log_norm, _FIRST_SPREAD, jnp.where(old.seen == 0, 1.0, trusted), 0.0
 
     level, spread, seen, run = _choose(
-        shifted | (old.seen == 0), restarted, _choose(jnp.abs(run) > 1, held, followed)
+        shifted | was_spike | (old.seen == 0), restarted, _choose(jnp.abs(run) > 1, held, followed)
     )
     counts = jnp.minimum(seen, _MOST_SEEN) + recurrence.as_fraction()
-    return Baseline(*_choose(is_usable, (level, spread, counts, run, recurrence.level), old))
+    new = Baseline(*_choose(is_usable, (level, spread, counts, run, recurrence.level), old))
+    return new, Hindsight(was_spike, is_usable & (side > 0) & old.recurrence.is_learned)
 
 
 def _choose(condition: jax.Array, yes: Sequence[Any], no: Sequence[Any]) -> list[jax.Array]:

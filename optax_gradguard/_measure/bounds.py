@@ -15,6 +15,7 @@ from optax_gradguard._core.rows import Rows
 from optax_gradguard._measure.adaptive import (
     Adaptive,
     Baseline,
+    Hindsight,
     above_noise,
     adaptive,
     learn,
@@ -65,6 +66,12 @@ class Side:
     def name(self) -> str:
         return "max_norm" if self.is_upper else "min_norm"
 
+    @property
+    def adapts(self) -> bool:
+        """Whether any row may have an adaptive bound."""
+        bounds = self.bound.values() if isinstance(self.bound, Mapping) else [self.bound]
+        return any(isinstance(bound, Adaptive) for bound in bounds)
+
     def assign(self, rows: Rows) -> list[tuple[np.ndarray, Any]]:
         """Pairs each bound with the rows that it governs. The first match wins."""
         free = np.ones(rows.width, bool)
@@ -79,9 +86,17 @@ class Side:
         return pairs
 
     def step(
-        self, rows: Rows, norms: jax.Array, count: jax.Array, learned: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """Returns the bounds in force for `norms`, and what is learned after seeing them."""
+        self,
+        rows: Rows,
+        norms: jax.Array,
+        count: jax.Array,
+        learned: jax.Array,
+        previous: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array, Hindsight | None]:
+        """Returns the bounds in force for `norms`, and what is learned after seeing them.
+
+        `previous` holds the norms of the step before. With no adaptive bound there is no hindsight.
+        """
         sign = 1 if self.is_upper else -1
         bounds = jnp.full_like(norms, jnp.inf if self.is_upper else 0)
         adapts = np.zeros(rows.width, bool)
@@ -94,16 +109,15 @@ class Side:
             else:
                 bounds = jnp.where(marks, limit_at(bound, count, norms.dtype), bounds)
         if not adapts.any():
-            return bounds, jnp.zeros_like(learned)
+            return bounds, jnp.zeros_like(learned), None
         baseline = Baseline(*learned)
         log_norms = jnp.where(adapts, sign * jnp.log(norms), jnp.inf).astype(jnp.float32)
         adapted = jnp.exp(sign * log_bound(baseline, log_norms, factor).astype(norms.dtype))
         if self.is_upper:
             adapted = above_noise(adapted, baseline, norms)
-        return (
-            jnp.where(adapts, adapted, bounds),
-            jnp.stack(learn(baseline, log_norms, factor, patience)),
-        )
+        log_previous = sign * jnp.log(norms if previous is None else previous).astype(jnp.float32)
+        baseline, hindsight = learn(baseline, log_norms, log_previous, factor, patience)
+        return jnp.where(adapts, adapted, bounds), jnp.stack(baseline), hindsight
 
 
 def require_ordered(lower: Side, upper: Side, rows: Rows | None = None) -> None:

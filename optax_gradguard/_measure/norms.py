@@ -42,11 +42,12 @@ def check_ord(ord: Any, *, any_order: bool = False) -> float:
 
 
 def row_norms(
-    rows: Rows, ord: float, axis_name: AxisName | None = None, count: jax.Array | None = None
+    rows: Rows, ord: float, axis_name: AxisName | None = (), count: jax.Array | None = None
 ) -> jax.Array:
     """Measures every row, as one packed vector. It is NaN or Inf where the row holds one.
 
     With the `count` of updates so far, a sharded step needs fewer collectives: see `after_all`.
+    `axis_name` is that of `Shards`. By default each device measures what it holds.
     """
     if not rows.paths:
         return jnp.zeros(rows.width, rows.dtype)

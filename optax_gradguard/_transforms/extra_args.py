@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard._jax import scopes
-from optax_gradguard._jax.devices import on_any_device
+from optax_gradguard._jax.devices import AxisName, on_any_device
 
 
 def _may_be_nonfinite(leaf: Any) -> bool:
@@ -18,7 +18,9 @@ def _may_be_nonfinite(leaf: Any) -> bool:
 
 
 @jax.named_scope(scopes.MEASURE)
-def check_loss(extra_args: Mapping[str, Any], norms: jax.Array) -> jax.Array | None:
+def check_loss(
+    extra_args: Mapping[str, Any], norms: jax.Array, axis_name: AxisName | None
+) -> jax.Array | None:
     """Whether `value` holds a NaN or Inf, alike on all devices that share the `norms`.
 
     It is None if there is no loss to check.
@@ -27,7 +29,7 @@ def check_loss(extra_args: Mapping[str, Any], norms: jax.Array) -> jax.Array | N
     if not parts:
         return None
     finite = functools.reduce(jnp.logical_and, [jnp.isfinite(x).all() for x in parts])
-    return on_any_device(~finite, like=norms)
+    return on_any_device(~finite, norms, axis_name)
 
 
 def unchecked(extra_args: Mapping[str, Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """The transformation that looks and acts."""
 
+import functools
 from typing import Any, Literal
 
 import jax
@@ -11,11 +12,12 @@ from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.state import Action, GuardState, Interventions
 from optax_gradguard._jax import scopes
-from optax_gradguard._jax.devices import AxisName
+from optax_gradguard._jax.devices import AxisName, on_any_device
 from optax_gradguard._measure.adaptive import adaptive
 from optax_gradguard._measure.bounds import Bound, Limit
+from optax_gradguard._transforms import moments
 from optax_gradguard._transforms.extra_args import check_loss, made_safe, unchecked
-from optax_gradguard._transforms.monitor import Monitor
+from optax_gradguard._transforms.monitor import Describe, Inspection, Monitor
 from optax_gradguard._transforms.policy import Decision, Policy
 from optax_gradguard._transforms.skipping import Skips, update_with_skips
 from optax_gradguard._transforms.wrapping import Optimizer, as_transformation
@@ -64,7 +66,8 @@ def guard_anomalous_norms(
         stacked: A pattern for leaves whose first axis counts layers. Each layer is then
             measured, judged and acted on alone.
         history: How many past steps to keep for `read_history`.
-        axis_name: Inside `shard_map`, the mesh axis or axes along which leaves may be shards.
+        axis_name: Inside `shard_map` or `pmap`, the axes whose devices work on one model. None
+            means all of them, and `()` that each device has a model of its own.
 
     Returns:
         A transformation that forwards `params` and extra arguments to `inner`.
@@ -82,6 +85,17 @@ def guard_anomalous_norms(
 
     def describe(rows: Rows) -> dict[str, Any]:
         return {"kind": "guard", "signal": "gradient", "conduct": policy.conduct(rows)}
+
+    return assemble_guard(optimizer, monitor, policy, describe)
+
+
+def assemble_guard(
+    optimizer: optax.GradientTransformationExtraArgs,
+    monitor: Monitor,
+    policy: Policy,
+    describe: Describe,
+) -> optax.GradientTransformationExtraArgs:
+    """Makes a guard of its checked parts."""
 
     def init(params: optax.Params) -> Any:
         rows, tracked = monitor.init(params, describe)
@@ -102,24 +116,39 @@ def guard_anomalous_norms(
             "To guard a run that was saved without it, use "
             "`tx.init(params)._replace(inner_state=state)`.",
         )
-        found = monitor.inspect(updates, state, params)
-        bad_loss = check_loss(extra_args, found.norms)
+        rows, state = monitor.match(updates, state, params, describe)
+        found = monitor.inspect(rows, state, params)
+        bad_loss = check_loss(extra_args, found.norms, monitor.axis_name)
 
         with jax.named_scope(scopes.ACT):
-            decision = policy.decide(found, state.steps_seen, bad_loss)
-            updates = policy.scale(found.rows, decision)
-            extra_args, skips = prepare(extra_args, found.rows, decision, bad_loss)
+            decision = policy.decide(found, state, bad_loss)
+            updates = policy.scale(rows, decision)
+            extra_args, skips = prepare(extra_args, found, decision, bad_loss)
+            before = state.inner_state
+            restart = decision.restart if moments.can_restart(before, rows) else None
+            if restart is not None:
+                fresh = moments.fresh_state(optimizer, rows, params)
+                before = moments.renew(before, fresh, rows, restart, None, decision.starts)
 
         def run_inner(gradients: optax.Updates) -> tuple[optax.Updates, optax.OptState]:
-            return optimizer.update(gradients, state.inner_state, params, **extra_args)
+            return optimizer.update(gradients, before, params, **extra_args)
 
         if skips.step is None and skips.leaf is None:
             updates, inner_state = run_inner(updates)
         else:
             updates, inner_state, failed = update_with_skips(
-                run_inner, updates, state.inner_state, found.rows, skips
+                run_inner, updates, before, rows, skips
             )
             decision = decision if failed is None else decision.overruled(failed)
+
+        if restart is not None and found.hindsight is not None:
+            with jax.named_scope(scopes.ACT):
+                updates = moments.hold_back(updates, rows, restart, decision.starts)
+                # A restart waits for a step that is not skipped, and so must its row's new level.
+                waits = (found.hindsight.began_with_spike & decision.skip_step)[None, None]
+                found = found._replace(
+                    baselines=jnp.where(waits, state.ledger.baselines, found.baselines)
+                )
 
         tracked = monitor.record(
             state, found, describe, decision.skip_step, decision.dropped, bad_loss
@@ -129,21 +158,26 @@ def guard_anomalous_norms(
 
     def prepare(
         extra_args: dict[str, Any],
-        rows: Rows,
+        found: Inspection,
         decision: Decision,
         bad_loss: jax.Array | None,
     ) -> tuple[dict[str, Any], Skips]:
         """Gives the extra arguments as `inner` gets them, and what may have to be skipped."""
         # A line search takes the gradient a second time, as `grad`, so that is treated alike.
-        if "grad" in extra_args and (twin := Rows(extra_args["grad"], stacked)).paths == rows.paths:
-            extra_args = extra_args | {"grad": policy.scale(twin, decision)}
-        suspects, skips_steps = [], Action.SKIP_STEP in policy.possible
-        if inner is not None and policy.stops_nonfinite:
+        if "grad" in extra_args:
+            twin = Rows(extra_args["grad"], monitor.stacked)
+            if twin.paths == found.rows.paths:
+                extra_args = extra_args | {"grad": policy.scale(twin, decision)}
+        suspects, skips_steps = [], policy.may_skip_step
+        if policy.has_inner and policy.stops_nonfinite:
             suspects = unchecked(extra_args)
             skips_steps |= bad_loss is not None or bool(suspects)
         skips = Skips(
             step=decision.skip_step if skips_steps else None,
             leaf=decision.skips if Action.SKIP_LEAF in policy.possible else None,
+            anywhere=functools.partial(
+                on_any_device, like=found.norms, axis_name=monitor.axis_name
+            ),
             unchecked=suspects,
         )
         return made_safe(extra_args, decision.skip_step) if skips_steps else extra_args, skips

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
-from optax_gradguard._core.paths import Keys, flatten_with_keys, has_norm
-from optax_gradguard._core.rows import Rows
+from optax_gradguard._core.paths import Keys, contents, flatten_with_keys, has_norm
+from optax_gradguard._core.rows import Leaf, Rows
 from optax_gradguard._jax.fences import hand_out
 from optax_gradguard._transforms.ownership import find_owners
 
@@ -72,6 +73,46 @@ def renew(
         for i, value in zip(own, renewed, strict=True):
             values[i] = value
     return jax.tree.unflatten(structure, values)
+
+
+def can_restart(inner_state: Any, rows: Rows) -> bool:
+    """Whether there are moments that one row can start afresh without the others.
+
+    L-BFGS keeps whole steps instead, which only make sense together, and which it soon forgets.
+    """
+    has_history = holds(inner_state, optax.ScaleByLBFGSState)
+    return not has_history and bool(find_owners(inner_state, rows))
+
+
+def holds(inner_state: Any, kind: type) -> bool:
+    """Whether any part of a state is of this type."""
+    nodes = jax.tree.leaves(inner_state, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
+def fresh_state(inner: Any, rows: Rows, params: Any) -> Any:
+    """What `inner.init` gives for the params that have a gradient. `params` may be None."""
+    known = dict(flatten_with_keys(params))
+    values = [contents(known.get(keys, value)) for keys, value in flatten_with_keys(rows.tree)]
+    return inner.init(jax.tree.unflatten(jax.tree.structure(rows.tree), values))
+
+
+def hold_back(updates: Any, rows: Rows, restart: jax.Array, starts: Mapping[int, jax.Array]) -> Any:
+    """Zeroes the updates of rows that have just restarted.
+
+    An optimizer may divide by the moments from before the step, as ACProp does.
+    """
+    leaves = {leaf.keys: leaf for leaf in rows.leaves}
+
+    def hold(update: Leaf) -> Any:
+        leaf = leaves.get(update.keys)
+        if leaf is None:
+            return update.value
+        start = starts.get(leaf.first_row, np.uint32(leaf.first_row))
+        pair = np.zeros((), jnp.result_type(update.value)), update.value
+        return _restart(restart, start, [pair], leaf.layers, leaf.shape)[0]
+
+    return Rows(updates).map(hold)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

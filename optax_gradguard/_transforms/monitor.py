@@ -1,14 +1,14 @@
 """Measure, judge and record: the part of an update that trackers and guards share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from optax_gradguard._core.checks import check_count, require_static
-from optax_gradguard._core.manifest import rows_at_update, write_manifest
+from optax_gradguard._core.manifest import rows_at_update, rows_differ, write_manifest
 from optax_gradguard._core.patterns import Pattern, alternatives
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.state import (
@@ -20,12 +20,14 @@ from optax_gradguard._core.state import (
     fresh_ring,
 )
 from optax_gradguard._jax import scopes
-from optax_gradguard._jax.devices import AxisName
+from optax_gradguard._jax.devices import AxisName, varying_axes
+from optax_gradguard._measure.adaptive import Baseline, Hindsight
 from optax_gradguard._measure.bounds import BASELINE_FIELDS, Bound, Side, require_ordered
 from optax_gradguard._measure.norms import check_ord, combine_norms, row_norms
 from optax_gradguard._measure.overflow import bound_overflow
 from optax_gradguard._measure.verdicts import Verdicts, judge
 
+State = TypeVar("State", TrackState, GuardState)
 Describe = Callable[[Rows], dict[str, Any]]
 """Gives what the manifest says besides the rows, as keyword arguments of `write_manifest`."""
 
@@ -44,6 +46,10 @@ class Inspection(NamedTuple):
     verdicts: Verdicts
     baselines: jax.Array
     """What the adaptive bounds would learn from this step."""
+    baseline: Baseline
+    """What the upper one had learned before it."""
+    hindsight: Hindsight | None
+    """None if no upper bound is adaptive."""
 
 
 class Monitor:
@@ -94,24 +100,39 @@ class Monitor:
             manifest=write_manifest(rows, self.ord, **describe(rows)),
         )
 
-    def inspect(self, updates: Any, state: TrackState | GuardState, params: Any) -> Inspection:
-        """Measures and judges one step's gradients."""
+    def match(
+        self, updates: Any, state: State, params: Any, describe: Describe
+    ) -> tuple[Rows, State]:
+        """The rows of one step's gradients, and the state without what it knew of other rows.
+
+        Its vectors go by position, so after a rename they may be those of other leaves.
+        """
         self._require_same_history(state)
         width = state.leaf_norms.shape[-1]
         rows = rows_at_update(updates, params, self.stacked, state.manifest, width)
+        self._require_known_axes(rows, state)
+        with jax.named_scope(scopes.JUDGE):
+            renamed = rows_differ(state.manifest, rows, self.ord, **describe(rows))
+            return rows, _forget(state, renamed)
+
+    def inspect(self, rows: Rows, state: TrackState | GuardState, params: Any) -> Inspection:
+        """Measures and judges one step's gradients."""
         with jax.named_scope(scopes.MEASURE):
             norms = row_norms(rows, self.ord, self.axis_name, state.steps_seen)
             norms = norms.astype(state.leaf_norms.dtype)
         with jax.named_scope(scopes.JUDGE):
             below, above = jnp.asarray(state.ledger.baselines)
-            lower, below = self.lower.step(rows, norms, state.steps_seen, below)
-            upper, above = self.upper.step(rows, norms, state.steps_seen, above)
+            baseline, previous = Baseline(*above), state.leaf_norms
+            lower, below, _ = self.lower.step(rows, norms, state.steps_seen, below, previous)
+            upper, above, hindsight = self.upper.step(
+                rows, norms, state.steps_seen, above, previous
+            )
             learned = jnp.stack([below, above])
             if self.judges_overflow:
                 upper, absurd = bound_overflow(rows, norms, upper, self.axis_name, state.steps_seen)
                 learned = jnp.where(absurd[None, None], state.ledger.baselines, learned)
             verdicts = judge(rows, norms, lower, upper)
-            return Inspection(rows, norms, lower, upper, verdicts, learned)
+            return Inspection(rows, norms, lower, upper, verdicts, learned, baseline, hindsight)
 
     @jax.named_scope(scopes.RECORD)
     def record(
@@ -163,6 +184,16 @@ class Monitor:
             manifest=write_manifest(found.rows, self.ord, state.manifest, **describe(found.rows)),
         )
 
+    def _require_known_axes(self, rows: Rows, state: TrackState | GuardState) -> None:
+        own = varying_axes(state.leaf_norms) if self.axis_name is None else None
+        if own and (axes := own & frozenset().union(*map(varying_axes, rows.values))):
+            names = tuple(sorted(axes, key=str))
+            raise ValueError(
+                f"Both the gradients and the state differ between the devices along {names}. "
+                f"Pass axis_name={names} if those hold shards of one model, or axis_name=() if "
+                "each has a model of its own."
+            )
+
     def _require_same_history(self, state: TrackState | GuardState) -> None:
         length = 0 if state.ring is None else state.ring.steps.shape[-1]
         if length != self.history:
@@ -170,6 +201,21 @@ class Monitor:
                 f"The state was made with history={length}, but this transformation has "
                 f"history={self.history}. Use `state._replace(ring=tx.init(params).ring)`."
             )
+
+
+def _forget(state: State, condition: jax.Array) -> State:
+    """Zeroes what the next step would read of each row, and empties the ring."""
+
+    def cleared(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.where(condition, jnp.zeros_like(x), x), tree)
+
+    ring = state.ring and state.ring._replace(steps=cleared(state.ring.steps))
+    state = state._replace(ledger=cleared(state.ledger), ring=ring)
+    if isinstance(state, GuardState):
+        old = state.interventions
+        streaks, blamed = cleared((old.idle_streaks, old.last_blamed))
+        return state._replace(interventions=old._replace(idle_streaks=streaks, last_blamed=blamed))
+    return state
 
 
 @jax.jit

@@ -5,20 +5,31 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optax_gradguard._core.manifest import Conduct
 from optax_gradguard._core.rows import Leaf, Rows
-from optax_gradguard._core.state import Action
+from optax_gradguard._core.state import Action, GuardState
 from optax_gradguard._jax.devices import has_reduction_mark
 from optax_gradguard._jax.fences import hand_out
 from optax_gradguard._measure.bounds import Limit, check_limit, limit_at
 from optax_gradguard._measure.norms import combine_norms
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._transforms.masks import masked_rows
+from optax_gradguard._transforms.moments import holds
 from optax_gradguard._transforms.monitor import Inspection, Monitor
 
 _ACTIONS = {action.name.lower(): action for action in Action}
 _SKIPPED = -1.0
+# A level that keeps coming back may be all that a model has left to learn from, while its other
+# steps are near zero. So it is never scaled below this norm, half of what most recipes clip to.
+_LEAST_RECURRING = 0.5
+# A problem that is solved in one step shows the same fall as a first spike, and fresh moments would
+# undo the solution. Only the scale tells them apart: a spike falls to an ordinary norm, and a
+# solution from one. So a fall of the whole gradient, by this factor, is taken for real if the
+# geometric mean of its two ends is below this norm. A spike of 1,000 times a norm of 0.01 is above.
+_WHOLE_FALL = 20
+_SOLVED = 0.2
 
 
 class Decision(NamedTuple):
@@ -34,6 +45,8 @@ class Decision(NamedTuple):
     dropped: jax.Array
     """Whether a NaN or Inf cost the whole step: it is skipped, or with no `inner`, all zeros."""
     globally_clipped: jax.Array
+    restart: jax.Array | None
+    """The rows whose moments hold a spike from before they had a bound; None if none can."""
 
     def factor(self, leaf: Leaf) -> jax.Array:
         """The scale of this leaf's rows."""
@@ -80,10 +93,13 @@ class Policy:
         self.has_inner = has_inner
         # Only what can happen is compiled. With no bound too, a square that overflows is exploding.
         self.possible = {self.on_nonfinite, self.on_exploding}
-        if max_global_norm is not None:
+        self.ord = monitor.ord
+        self.uses_hindsight = monitor.upper.adapts and self.on_exploding != Action.FLAG
+        if max_global_norm is not None or self.uses_hindsight:
             self.possible.add(Action.CLIP)
         self.acts = self.possible != {Action.FLAG}
         self.stops_nonfinite = self.on_nonfinite != Action.FLAG
+        self.may_skip_step = has_inner and bool(self.possible - {Action.FLAG, Action.CLIP})
 
     def conduct(self, rows: Rows) -> Conduct:
         """What the manifest says of this policy. It also checks `mask` against the rows."""
@@ -96,10 +112,11 @@ class Policy:
             max_global_norm=float(bound) if isinstance(bound, int | float) else None,
         )
 
-    def decide(self, found: Inspection, count: jax.Array, bad_loss: jax.Array | None) -> Decision:
-        """Chooses each row's action and factor, after `count` earlier updates."""
-        norms, nonfinite = found.norms, found.verdicts.nonfinite
-        exploding = found.verdicts.exploding & masked_rows(self.mask, found.rows)
+    def decide(self, found: Inspection, state: GuardState, bad_loss: jax.Array | None) -> Decision:
+        """Chooses each row's action and factor, given the state before the step."""
+        norms, nonfinite, count = found.norms, found.verdicts.nonfinite, state.steps_seen
+        masked = masked_rows(self.mask, found.rows)
+        exploding = found.verdicts.exploding & masked
         actions = jnp.where(exploding, np.uint8(self.on_exploding), np.uint8(Action.FLAG))
         actions = jnp.where(nonfinite, np.uint8(self.on_nonfinite), actions)
         dropped = jnp.any(nonfinite) & (self.on_nonfinite == Action.SKIP_STEP)
@@ -107,20 +124,43 @@ class Policy:
             # No one leaf is at fault, and no other number can stand in for the loss.
             dropped |= bad_loss
         stopped = dropped | jnp.any(actions == int(Action.SKIP_STEP))
+        zeroed, starved = actions > int(Action.CLIP), np.False_
+        if self.has_inner and self.possible & {Action.ZERO, Action.SKIP_LEAF}:
+            # Prodigy and its like divide by their first gradient, which must not be made all zeros.
+            is_first = state.interventions.total_skips == count
+            stopped |= is_first & zeroed.any() & (zeroed | (norms == 0)).all()
+            if holds(state.inner_state, optax.ScaleByBeliefState):
+                # ACProp divides by each leaf's own, so such a leaf starts again at its first.
+                starved = (state.interventions.idle_streaks == count) & ~is_first & ~zeroed
 
         factors = jnp.where(actions == int(Action.CLIP), _shrink(norms, found.upper), 1)
         factors = jnp.where(actions > int(Action.CLIP), 0, factors)
-        globally_clipped = jnp.zeros((), bool)
+        globally_clipped, restart = jnp.zeros((), bool), None
+        if self.uses_hindsight and found.hindsight is not None:
+            # Passed whole, a level that keeps coming back would drown all the other steps.
+            recurs = found.hindsight.recurs & masked
+            usual = combine_norms(found.baseline.usual.astype(norms.dtype), self.ord)
+            together = combine_norms(jnp.where(recurs, norms * factors, 0), self.ord)
+            scale = _shrink(together, jnp.maximum(usual, _LEAST_RECURRING))
+            factors, globally_clipped = jnp.where(recurs, factors * scale, factors), scale < 1
+            whole = combine_norms(norms, self.ord)
+            solved = (usual > _WHOLE_FALL * whole) & (usual * whole < _SOLVED**2)
+            restart = ((found.hindsight.began_with_spike & masked & ~solved) | starved) & ~stopped
         if self.max_global_norm is not None:
             remaining = combine_norms(jnp.where(nonfinite, 0, norms * factors), 2)
             scale = _shrink(remaining, limit_at(self.max_global_norm, count, norms.dtype))
             factors = jnp.where(nonfinite, factors, factors * scale)
-            globally_clipped = (scale < 1) & ~stopped
+            globally_clipped |= scale < 1
+        globally_clipped &= ~stopped
         factors = jnp.where(stopped, 0, factors)
         factors = jnp.where(actions == int(Action.SKIP_LEAF), _SKIPPED, factors)
         starts = tuple(leaf.first_row for leaf in found.rows.leaves if self.acts)
-        factors, traced_starts, skip_step = hand_out(factors, starts, stopped & self.has_inner)
-        return Decision(actions, factors, traced_starts, skip_step, dropped, globally_clipped)
+        factors, traced_starts, skip_step, restart = hand_out(
+            factors, starts, stopped & self.has_inner, restart
+        )
+        return Decision(
+            actions, factors, traced_starts, skip_step, dropped, globally_clipped, restart
+        )
 
     def scale(self, rows: Rows, decision: Decision) -> Any:
         """Applies the factors to a tree."""

@@ -16,7 +16,6 @@ import numpy as np
 from optax_gradguard._core.paths import Keys, flatten_with_keys, has_norm
 from optax_gradguard._core.rows import Leaf, Rows
 from optax_gradguard._jax import scopes
-from optax_gradguard._jax.devices import on_any_device
 from optax_gradguard._jax.gating import Gate, Traced, cast_like
 from optax_gradguard._transforms.ownership import find_owners
 
@@ -28,6 +27,8 @@ class Skips(NamedTuple):
     """Whether to skip everything; None if that cannot happen."""
     leaf: Callable[[Leaf], jax.Array] | None
     """Whether to skip a leaf's rows; None if that cannot happen."""
+    anywhere: Callable[[Any], jax.Array]
+    """Whether a flag is set on any of the devices that must skip together."""
     unchecked: Sequence[Any] = ()
     """Arguments that may hold or make a NaN. If the update uses one, its results are checked."""
 
@@ -65,7 +66,7 @@ def update_with_skips(
 
     failed = None
     if checked and skips.step is not None:
-        failed = on_any_device(_any_spoiled(values, flat, rows), like=skips.step)
+        failed = skips.anywhere(_any_spoiled(values, flat, rows))
         values = [Gate(failed, out.old)(x) for x, out in zip(values, flat.outputs, strict=True)]
     return *flat.rebuild(values), failed
 

@@ -67,6 +67,7 @@ def track_grad_norms(
     ) -> tuple[optax.Updates, Any]:
         del extra_args
         require_state(state, TrackState, "the `init` of `track_grad_norms`")
-        return updates, monitor.record(state, monitor.inspect(updates, state, params), describe)
+        rows, state = monitor.match(updates, state, params, describe)
+        return updates, monitor.record(state, monitor.inspect(rows, state, params), describe)
 
     return optax.GradientTransformationExtraArgs(init, update)

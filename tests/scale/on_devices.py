@@ -173,6 +173,67 @@ def test_in_shard_map_all_devices_skip_for_what_one_of_them_finds():
         assert (updates.tolist(), found) == ([1 - skipped] * 2, skipped)
 
 
+def one_step(**arguments):
+    """From a gradient and a loss to the update of SGD, the norm, and whether it was skipped."""
+    tx = gg.guard_anomalous_norms(optax.sgd(1.0), **arguments)
+
+    def step(grads, value):
+        updates, state = tx.update(grads, tx.init(np.ones(grads.shape, np.float32)), value=value)
+        return updates, state.leaf_norms, state.step_skipped[None]
+
+    return step
+
+
+ONE_NAN = np.float32([1, 1, np.nan, 1])
+needs_mesh = pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="`pmap` has no mesh.")
+
+
+@needs_mesh
+@pytest.mark.parametrize("axis", ["batch", None])
+def test_the_replicas_of_pmap_all_skip_for_one_bad_loss(axis):
+    step = jax.pmap(one_step(), axis)
+    for value, skips in [(np.ones(4, np.float32), False), (ONE_NAN, True)]:
+        updates, norms, skipped = map(np.asarray, step(np.full((4, 1), 3, np.float32), value))
+        assert (updates == (0 if skips else -3)).all() and (skipped == skips).all()
+        assert (norms == 3).all()
+
+
+@needs_mesh
+@pytest.mark.parametrize(
+    "step",
+    [
+        jax.pmap(one_step()),
+        jax.pmap(one_step(axis_name=()), "member"),
+        jax.vmap(one_step(), axis_name="member"),
+    ],
+    ids=["unnamed pmap", "named pmap", "vmap"],
+)
+def test_members_with_models_of_their_own_stay_apart(step):
+    _, norms, skipped = map(np.ravel, step(np.float32([[1], [2], [3], [4]]), ONE_NAN))
+    assert (norms.tolist(), skipped.tolist()) == ([1, 2, 3, 4], [False, False, True, False])
+
+
+@pytest.mark.parametrize(("check_vma", "norm"), [(True, 6), (False, 3)])
+def test_shards_are_judged_together_with_no_axis_name(check_vma, norm):
+    spec = P(("data", "model"))
+    options = {"in_specs": spec, "out_specs": spec, "check_vma": check_vma}
+    step = jax.jit(jax.shard_map(one_step(), mesh=make_mesh(GRID), **options))
+    ones = np.ones(4, np.float32)
+    assert step(np.float32([1, 1, 3, 5]), ones)[1].tolist() == [norm] * 4
+    for grads, value in [(ONE_NAN, ones), (ones, ONE_NAN)]:
+        updates, _, skipped = step(grads, value)
+        assert skipped.all() and not updates.any()
+
+
+def test_a_state_for_each_device_needs_an_axis_name():
+    tx, grads = gg.guard_anomalous_norms(), jnp.ones((2, 1))
+    step = jax.shard_map(
+        jax.vmap(tx.update), mesh=make_mesh(GRID), in_specs=P("data"), out_specs=P("data")
+    )
+    with pytest.raises(ValueError, match=r"axis_name=\('data',\).*axis_name=\(\)"):
+        jax.eval_shape(step, grads, jax.vmap(tx.init)(grads))
+
+
 @pytest.mark.parametrize("name", ["track", "clip", "skip_leaf"])
 def test_pmap_reads_as_one_state(name):
     tx = make_tx(name)

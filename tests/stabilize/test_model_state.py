@@ -78,6 +78,32 @@ def test_a_lasting_shift_is_not_locked_out():
     np.testing.assert_allclose(stats["mean"], 1000, rtol=0.01)
 
 
+@pytest.mark.parametrize("spikes", [[0], [0, 1], [0, 3]])
+def test_a_spike_in_the_first_batches_leaves_no_mark(spikes):
+    x = batches()
+    x[spikes, 1, 0] = 1e6
+    (stats, _), skipped = follow(fresh(), x)
+    assert np.flatnonzero(skipped).tolist() == spikes
+    expected = functools.reduce(lambda var, x: 0.9 * var + 0.1 * x * x, np.delete(x, spikes, 0), 1)
+    np.testing.assert_allclose(stats["var"], expected, rtol=1e-4)
+
+
+def test_statistics_that_are_huge_from_the_start_lose_two_batches():
+    (stats, _), skipped = follow(fresh(), batches() + 1e6)
+    assert np.flatnonzero(skipped).tolist() == [0, 1]
+    np.testing.assert_allclose(stats["var"], 1e12, rtol=1e-4)
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_bad_value_is_kept_out_of_a_running_minimum_that_is_still_inf(bad):
+    guard, stats = gg.guard_model_state(), jnp.float32(np.inf)
+    state, update = guard.init(stats), jax.jit(guard.update)
+    for x in [bad, 1, 2, 0.5]:
+        stats, state = update(jnp.minimum(stats, x), state, stats)
+    report = gg.read_report(state)
+    assert (stats, report.total_skips, report.first_nonfinite) == (0.5, 1, {"": 1})
+
+
 def test_members_of_a_vmap_are_judged_apart():
     _, skipped = jax.vmap(lambda x: follow(fresh(), x))(np.stack([batches(), with_faults()]))
     assert skipped.sum(1).tolist() == [0, 2]

@@ -97,7 +97,7 @@ QUICK = {
     "opaque_sam": "defaults",
     "backtracking": "skip_leaf",
 }
-# These divide by zero, or nearly, after a first gradient of zeros, with a guard or without one.
+# These divide by zero, or nearly, if a first gradient comes as zeros, with a guard or without one.
 NEED_A_FIRST_GRADIENT = {"acprop", "dadapt_adamw", "prodigy"}
 
 
