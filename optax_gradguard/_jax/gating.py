@@ -40,11 +40,12 @@ class Traced:
     def __init__(self, function: Callable[..., list[Any]], inputs: Sequence[Any]) -> None:
         self._jaxpr: Any = jax.make_jaxpr(function)(*inputs)
         self._inputs = inputs
+        self._closed_over = set(map(id, self._jaxpr.consts))
 
     def may_read(self, value: Any) -> bool:
         """Whether the function may depend on a value that it closes over."""
         is_traced = isinstance(value, jax.core.Tracer)
-        return not is_traced or any(constant is value for constant in self._jaxpr.consts)
+        return not is_traced or id(value) in self._closed_over
 
     def can_run_in_vain(self) -> bool:
         """Whether it does no harm to run the function on any numbers, and to drop the result.

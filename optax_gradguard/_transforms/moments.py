@@ -106,11 +106,9 @@ def hold_back(updates: Any, rows: Rows, restart: jax.Array, starts: Mapping[int,
 
     def hold(update: Leaf) -> Any:
         leaf = leaves.get(update.keys)
-        if leaf is None:
+        if leaf is None or leaf.shape != update.shape:
             return update.value
-        start = starts.get(leaf.first_row, np.uint32(leaf.first_row))
-        pair = np.zeros((), jnp.result_type(update.value)), update.value
-        return _restart(restart, start, [pair], leaf.layers, leaf.shape)[0]
+        return _zero_if(leaf.take(restart, starts.get(leaf.first_row)), update.value)
 
     return Rows(updates).map(hold)
 
@@ -131,6 +129,11 @@ def _restart(
         jnp.where(by_row if old.shape == shape else whole, new.astype(old.dtype), old)
         for new, old in pairs
     ]
+
+
+@jax.jit
+def _zero_if(condition: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(condition, jnp.zeros((), x.dtype), x)
 
 
 @jax.jit

@@ -22,10 +22,8 @@ def find_owners(state: Any, rows: Rows) -> dict[Keys, Leaf]:
     shape: it may be a factor, or one of a list of them.
     """
     leaves = {leaf.keys: leaf for leaf in rows.leaves}
-    # What `optax.masked` left out, a leaf or a whole branch, is at a place too.
-    places = {keys[:n] for keys, _ in flatten_with_keys(rows.tree) for n in range(1, len(keys) + 1)}
-    whole = jax.tree.map(lambda _: 0, state, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
-    paths = [keys for keys, _ in flatten_with_keys(whole)]
+    places = {keys[:n] for keys in _paths(rows.tree) for n in range(1, len(keys) + 1)}
+    paths = _paths(state)
     arrays = {keys: value for keys, value in flatten_with_keys(state) if has_norm(value)}
     owners: dict[Keys, Leaf] = {}
     # The second pass finds lists of factors, as in SM3, by leaving off the index in the list.
@@ -41,6 +39,12 @@ def find_owners(state: Any, rows: Rows) -> dict[Keys, Leaf]:
                     owners[keys] = leaf
                     break
     return owners
+
+
+def _paths(tree: Any) -> list[Keys]:
+    """Those of the leaves, and of what `optax.masked` left out: a leaf or a whole branch."""
+    whole = jax.tree.map(lambda _: 0, tree, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
+    return [keys for keys, _ in flatten_with_keys(whole)]
 
 
 def _without_index(keys: Keys) -> Keys:

@@ -68,6 +68,11 @@ def test_a_hyperparameter_with_the_name_of_a_leaf_is_no_moment(tx, params, count
     assert {len(x) for x in moments_by_leaf(tx.init(params), Rows(params))} == {count}
 
 
+def test_moments_are_found_beside_what_a_mask_leaves_out():
+    params = {"frozen": optax.MaskedNode(), "w": jnp.ones(2)}
+    assert [*map(len, moments_by_leaf(optax.adam(1.0).init(params), Rows(params)))] == [2]
+
+
 def test_skipping_a_leaf_does_not_hold_the_hyperparameter_of_its_name():
     inner = optax.inject_hyperparams(optax.sgd)(lambda count: 1.0 + count)
     tx = gg.guard_anomalous_norms(inner, action="skip_leaf")
