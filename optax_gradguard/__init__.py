@@ -8,6 +8,7 @@ from optax_gradguard._core.model_guard_state import ModelGuardState
 from optax_gradguard._core.stabilize_state import StabilizeState
 from optax_gradguard._core.state import GuardState, TrackState
 from optax_gradguard._core.statistics import StatsState
+from optax_gradguard._core.upgrading import state_as_of, upgrade_state
 from optax_gradguard._diagnosis.diagnosis import Diagnosis, diagnose
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._measure.adaptive import adaptive
@@ -98,8 +99,10 @@ __all__ = [
     "resume_gently",
     "select_by_path",
     "stabilize",
+    "state_as_of",
     "track_grad_norms",
     "track_grad_stats",
+    "upgrade_state",
     "writers",
 ]
 

@@ -1,4 +1,4 @@
-"""The networks of the benchmark. They are tiny, so that thousands of runs fit in an hour."""
+"""The networks and losses of the small problems."""
 
 import itertools
 from typing import Any
@@ -8,8 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from examples import char_transformer as chars
-
-TEXT_WIDTH = 32
 
 
 def mlp(key: jax.Array, *widths: int, head_scale: float = 1.0) -> dict[str, Any]:
@@ -21,9 +19,9 @@ def mlp(key: jax.Array, *widths: int, head_scale: float = 1.0) -> dict[str, Any]
     return {"hidden": layers[:-1], "head": jax.tree.map(lambda x: head_scale * x, layers[-1])}
 
 
-def forward(net: dict[str, Any], x: jax.Array) -> jax.Array:
+def forward(net: dict[str, Any], x: jax.Array, activation: Any = jax.nn.relu) -> jax.Array:
     for layer in net["hidden"]:
-        x = jax.nn.relu(x @ layer["w"] + layer["b"])
+        x = activation(x @ layer["w"] + layer["b"])
     return x @ net["head"]["w"] + net["head"]["b"]
 
 
@@ -47,31 +45,6 @@ class Elman(eqx.Module):
 
         inputs = self.characters[text]
         return jax.vmap(self.head)(jax.lax.scan(step, jnp.zeros_like(inputs[0]), inputs)[1])
-
-
-class QKNorm(eqx.Module):
-    """Attention whose queries and keys pass through a layer norm (Dehghani et al., 2023)."""
-
-    attention: eqx.nn.MultiheadAttention
-    scales: jax.Array
-
-    def __call__(self, *inputs: jax.Array, mask: jax.Array) -> jax.Array:
-        def normalise(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
-            return jax.nn.standardize(q) * self.scales[0], jax.nn.standardize(k) * self.scales[1], v
-
-        return self.attention(*inputs, mask=mask, process_heads=normalise)
-
-
-def transformer(key: jax.Array, qk_norm: bool = False) -> chars.CharTransformer:
-    """The demo's model at half its width."""
-    model = chars.CharTransformer(key, TEXT_WIDTH)
-    if not qk_norm:
-        return model
-    return eqx.tree_at(
-        lambda model: [block.attention for block in model.blocks],
-        model,
-        replace_fn=lambda attention: QKNorm(attention, jnp.ones((2, attention.qk_size))),
-    )
 
 
 def gaussian_loss(x: jax.Array, log_variance: jax.Array | float = 0.0) -> jax.Array:

@@ -1,65 +1,122 @@
-"""Which runs there are, and the finding of each model's best rate."""
+"""Which runs are made, and the file in which each outcome is kept."""
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.rescue import peers
-from benchmarks.rescue.scenarios import INJECTED, JUMP, LONG, NO_WARM_UP, USUAL
-from benchmarks.rescue.training import Trainer
-from benchmarks.rescue.workloads import SWEPT
+from benchmarks.rescue import healthy, peers, real, small
+from benchmarks.rescue.peers import CLIPPING
+from benchmarks.rescue.problem import Problem
+from benchmarks.rescue.scenarios import USUAL
+from benchmarks.rescue.training import Model, Outcome, Trainer
 
-LOW, HIGH = (0.1, 0.3), (10, 30, 100)
-MULTIPLES = (1, 3, *HIGH)
-OTHER_SCHEDULES = {NO_WARM_UP: (1, 30), LONG: (1, 30), JUMP: (30, 1000)}
-ON_OTHER_SCHEDULES = ("digits", "VAE", "flow")
-WITH_FAULTS = ("digits", "recurrent", "transformer")
-SEE_FAULTS = (peers.CLIPPING, "6 sigma", "ZClip", "AdaGC", peers.GUARD, peers.STABILIZE)
-
-_TUNING_SEEDS = (1, 2)
+REAL, SMALL, HEALTHY = "real", "small", "healthy"
 
 
-def best_rate(trainer: Trainer) -> float:
-    """Walks a grid of half decades to a rate that beats the two on each side of it."""
+class Case(NamedTuple):
+    """A problem, and its place in the benchmark."""
 
-    @functools.cache
-    def loss(power: int) -> float:
-        return np.mean([trainer(USUAL, 10 ** (power / 2), 1, s).loss for s in _TUNING_SEEDS]).item()
-
-    power = -4
-    while (best := min(range(power - 2, power + 3), key=loss)) != power and loss(best) < loss(
-        power
-    ):
-        power = best
-    return 10 ** (power / 2)
+    make: Callable[[], Any]
+    group: str
+    is_set_aside: bool
 
 
-def cases(model: str, method: str) -> Iterator[tuple[str, float]]:
-    """The scenarios, and the multiples of the best rate, that a model and a method are run at."""
-    if method == peers.QK_NORM and model != "transformer":
-        return
-    in_full = method in (peers.CLIPPING, peers.STABILIZE, peers.ROLLBACK)
-    if model not in SWEPT:
-        yield from [(USUAL, 1)] * in_full
-        return
-    if method not in (peers.GUARD, peers.ROLLBACK_ALONE):
-        yield from ((USUAL, x) for x in (*LOW * in_full, *MULTIPLES))
-    if model in ON_OTHER_SCHEDULES and method != peers.GUARD:
-        yield from ((name, x) for name, multiples in OTHER_SCHEDULES.items() for x in multiples)
-    if model in WITH_FAULTS and method in SEE_FAULTS:
-        yield from ((name, 1) for name in INJECTED)
+CASES = {
+    name: Case(make, group, problems is module.SET_ASIDE)
+    for group, module in ((REAL, real), (SMALL, small), (HEALTHY, healthy))
+    for problems in (module.TUNING, module.SET_ASIDE)
+    for name, make in problems.items()
+}
 
 
-def run_cases(
-    trainer: Trainer, model: str, method: str, rate: float, seeds: Sequence[int]
-) -> list[dict[str, Any]]:
-    """One record for each run."""
-    return [
-        {"model": model, "method": method, "scenario": scenario, "multiple": multiple}
-        | {"seed": seed, "best_rate": rate}
-        | trainer(scenario, rate, multiple, seed)._asdict()
-        for (scenario, multiple), seed in itertools.product(cases(model, method), seeds)
-    ]
+class Runs:
+    """The runs of one problem. Each is made when it is first asked for, and kept in a file."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.case, self._folder = name, CASES[name], folder
+        self._trainers: dict[str, Trainer] = {}
+        # A run of a real model takes too long for more than one seed. PPO is quick, and noisy.
+        seeds = 16 if name.startswith("PPO") else 1 if self.case.group == REAL else 3
+        self.seeds = range(101, 101 + seeds)
+        # The best rate of a healthy problem is that of its bare optimizer.
+        self.baseline = peers.BARE if self.case.group == HEALTHY else CLIPPING
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        problem = self.case.make()
+        return Model(problem) if isinstance(problem, Problem) else problem
+
+    def _kept(self, file: str, key: Any, make: Callable[[], Any]) -> Any:
+        path, key = self._folder / f"{self.name}; {file}.json", json.dumps(key)
+        kept = json.loads(path.read_text()) if path.exists() else {}
+        if key not in kept:
+            start, kept[key] = time.perf_counter(), make()
+            path.write_text(json.dumps(kept))
+            print(
+                path.stem, key, kept[key], f"{time.perf_counter() - start:.1f} s", file=sys.stderr
+            )
+        return kept[key]
+
+    def _at(self, method: str, scenario: str, rate: float, times: float, setting: float) -> Any:
+        def train(seed: int) -> Outcome:
+            if method not in self._trainers:
+                self._trainers[method] = Trainer(self._model, peers.METHODS[method])
+            return self._trainers[method](scenario, rate, times, seed, setting)
+
+        keys = [(scenario, f"{rate * times:.4g}", setting, seed) for seed in self.seeds]
+        return [
+            Outcome(*self._kept(method, key, functools.partial(train, key[-1]))) for key in keys
+        ]
+
+    @functools.cached_property
+    def rate(self) -> float:
+        """The best rate, on a grid of half decades: one that beats both of its neighbours."""
+        return self._kept("rate", "best", self._search)
+
+    def _search(self) -> float:
+        problem = getattr(self._model, "problem", self._model)
+        if not problem.is_tuned:
+            return problem.rate
+
+        def loss(power: int) -> float:
+            runs = self._at(self.baseline, USUAL, 10 ** (power / 2), 1, 0.0)
+            return float(np.mean([run.loss for run in runs]))
+
+        power = round(2 * math.log10(problem.rate))
+        while (best := min((power, power - 1, power + 1), key=loss)) != power:
+            power = best
+        return 10 ** (power / 2)
+
+    def get(
+        self, method: str, times: float = 1, scenario: str = USUAL, setting: float = 0.0
+    ) -> list[Outcome]:
+        """One outcome for each seed, at some `times` the best rate."""
+        return self._at(method, scenario, self.rate, times, setting)
+
+    def lost(
+        self, *args: Any, baseline: str = CLIPPING, baseline_scenario: str = USUAL, **kwargs: Any
+    ) -> float:
+        """The percent of the tuned run's progress that the runs of `get` lose, from 0 to 100."""
+        tuned, runs = self.get(baseline, 1, baseline_scenario), self.get(*args, **kwargs)
+        first, best, reached = (
+            np.mean(x)
+            for x in (
+                [run.first_loss for run in tuned],
+                [min(run.loss, run.first_loss) for run in tuned],
+                [min(run.loss, run.first_loss) for run in runs],
+            )
+        )
+        return (
+            float(100 * np.clip((reached - best) / (first - best), 0, 1)) if best < first else 0.0
+        )
+
+    def forget(self, method: str) -> None:
+        """Deletes the kept outcomes of one method."""
+        (self._folder / f"{self.name}; {method}.json").unlink(missing_ok=True)

@@ -21,7 +21,8 @@ from optax_gradguard._core.rows import Rows, row_paths
 from optax_gradguard._core.state import Action
 from optax_gradguard._text.escaping import list_paths
 
-FORMAT_VERSION = 1
+# The format version of each kind of state, where it is not 1.
+_VERSIONS = {"stabilize": 2}
 _TAG = b"ggrd"
 _ROOM_WITHOUT_ROWS = 512
 _ROOM_PER_ROW = 32
@@ -67,7 +68,7 @@ def write_manifest(rows: Rows, ord: float = 2.0, previous: Any = None, **about: 
     """
     content = _content(rows, ord)
     bare = _encode(json.dumps(content))
-    full = _encode(_compact(content | about))
+    full = _encode(_compact(content | about), about.get("kind"))
     # A stored state must keep its shapes. So for the kinds that 0.1.0 had, the room goes by what
     # 0.1.0 wrote, and the description is left out in the rare case that it does not fit.
     needed = bare if about.get("kind") in _KINDS_KNOWN_BY_FIELDS else full
@@ -127,8 +128,8 @@ def _fingerprint(rows: Rows) -> bytes:
     return zlib.crc32(_compact(rows.paths).encode()).to_bytes(4)
 
 
-def _encode(text: str) -> bytes:
-    return _TAG + bytes([FORMAT_VERSION]) + zlib.compress(text.encode())
+def _encode(text: str, kind: Any = None) -> bytes:
+    return _TAG + bytes([_VERSIONS.get(kind, 1)]) + zlib.compress(text.encode())
 
 
 def has_tag(manifest: Any) -> bool:
@@ -156,15 +157,16 @@ def _decode(data: bytes) -> Manifest:
     if not any(data):
         return Manifest((), frozenset(), 2.0)
     header, body = data[: len(_TAG) + 1], data[len(_TAG) + 1 :]
-    if header[:-1] == _TAG and header[-1] > FORMAT_VERSION:
-        raise ValueError(
-            f"This state has format version {header[-1]}, and this optax_gradguard reads up to "
-            f"version {FORMAT_VERSION}. Upgrade optax_gradguard to read it."
-        )
     try:
         content = json.loads(zlib.decompress(body))
     except (zlib.error, ValueError):
         content = None
+    newest = _VERSIONS.get((content or {}).get("kind", ""), 1)
+    if header[:-1] == _TAG and header[-1] > newest:
+        raise ValueError(
+            f"This state has format version {header[-1]}, and this optax_gradguard reads up to "
+            f"version {newest}. Upgrade optax_gradguard to read it."
+        )
     if content is None or header[:-1] != _TAG:
         raise ValueError(
             "The state's `manifest` is damaged, so its paths cannot be read. Keep casts and "

@@ -90,5 +90,5 @@ def _count(case: Case) -> Counter[str]:
     done["clipped the global norm at"] = int(happened(history, "global_clip").sum())
     done["skipped"] = int(history.skipped.sum()) + case.branch.unrecorded[SKIPS]
     if history.paths and case.has_updates and not history._dry_run:
-        done["limited updates at"] = case.branch.steps_with("update/limited")
+        done["scaled down updates at"] = case.branch.steps_with("update/limited")
     return +done

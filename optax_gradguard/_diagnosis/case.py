@@ -71,7 +71,7 @@ class Case:
 
     @property
     def is_limited(self) -> bool:
-        """Whether `stabilize` limits the updates."""
+        """Whether `max_ratio` limits the updates."""
         limits = self.history.signals.get("update/limit")
         return limits is not None and not self.history._dry_run and bool(np.isfinite(limits).any())
 

@@ -28,7 +28,7 @@ LARGEST_UPDATE = 1e14
 """A larger element counts as this much, so that the squares of any leaf have a finite sum."""
 
 _LARGE_LEAF = 16_384
-_SAMPLED = 128
+# XLA's CPU backend makes vector code for a sum of up to this many slices, and few terms.
 _FOLDED = 8
 
 
@@ -47,28 +47,46 @@ class Movement(NamedTuple):
 
     weight_norms: jax.Array
     update_norms: jax.Array
-    outward: jax.Array
-    """The cosine between the weights and the negated gradient."""
-    uphill: jax.Array
-    """The cosine between the update and the gradient."""
+    gradient_norms: jax.Array
+    slopes: jax.Array
+    """The dot product of the update and the gradient: the change of the loss that it predicts."""
+    active: jax.Array
+    """How many elements have a gradient."""
     unmoved: jax.Array
-    """Of the elements that have a gradient, the share that the update does not change."""
+    """Of those, the share that the update does not change."""
     bad_update: jax.Array
     bad_moments: jax.Array
 
+    @property
+    def cosines(self) -> jax.Array:
+        """The cosine between the update and the gradient."""
+        return jnp.clip(quotient(self.slopes, self.update_norms * self.gradient_norms), -1, 1)
+
 
 class _Sums(NamedTuple):
-    """Sums over each row or its sample. `wg` is that of weights times gradient, and so on."""
+    """Sums over each row. `ug` is that of update times gradient, and so on."""
 
     ww: Any
-    gg: Any
     uu: Any
-    wg: Any
     ug: Any
     active: Any
     unmoved: Any
-    bad_update: Any
-    bad_moments: Any
+    spoiled: Any
+    """NaN for moments that are not finite, and else Inf for such an update."""
+
+
+class _Layout(NamedTuple):
+    """The static arguments of `measure_movement`."""
+
+    layers: tuple[int | None, ...]
+    dtype: np.dtype
+    axis_name: AxisName | None
+
+
+def quotient(top: jax.Array, bottom: jax.Array) -> jax.Array:
+    """`top / bottom`, or 0 with a derivative of 0 where `bottom` is not positive and finite."""
+    usable = (bottom > 0) & jnp.isfinite(bottom)
+    return jnp.where(usable, top, 0) / jnp.where(usable, bottom, 1)
 
 
 def bounded(update: jax.Array) -> jax.Array:
@@ -80,10 +98,7 @@ def bounded(update: jax.Array) -> jax.Array:
 
 
 def is_large(leaf: Any, layers: int | None) -> bool:
-    """Whether a leaf is measured in the way that suits a large array on one CPU.
-
-    Its norms and its check for NaN still take in every element. The rest comes from a sample.
-    """
+    """Whether a leaf is summed in the way that suits a large array on one CPU."""
     size = math.prod(np.shape(leaf)[layers is not None :])
     fits = size > _LARGE_LEAF and size % _FOLDED == 0 and leaf.dtype == jnp.float32
     return fits and isinstance(leaf, jax.core.Tracer) and on_one_cpu()
@@ -91,54 +106,76 @@ def is_large(leaf: Any, layers: int | None) -> bool:
 
 def measure_movement(
     steps: Sequence[LeafStep],
+    gradient_norms: jax.Array,
     copy: Callable[[jax.Array], jax.Array],
     layers: tuple[int | None, ...],
-    dtype: np.dtype,
     axis_name: AxisName | None,
     count: jax.Array,
 ) -> Movement:
-    """Measures every row.
+    """Measures every element of every row, so the result is the same on any devices.
 
     Args:
         steps: One for each leaf.
+        gradient_norms: The 2-norm of each row's gradient. The results have its type.
         copy: Gives a large update for one more reader: see `with_copier`.
         layers: As `Rows.layers`.
-        dtype: The type of the results.
         axis_name: As for `row_norms`.
         count: As for `row_norms`.
     """
     if all(n == 0 for n in layers):
-        nothing = _Sums(*jnp.zeros((len(_Sums._fields), 1), dtype))
-        return _from_sums(nothing, nothing)
-    large = {
-        i: copy(step.update)
-        for i, (step, n) in enumerate(zip(steps, layers, strict=True))
-        if is_large(step.update, n)
-    }
-    steps = [x._replace(update=copy(x.update)) if i in large else x for i, x in enumerate(steps)]
-    return _measure(steps, large, layers, dtype, axis_name, count)
+        return _from_sums(_Sums(*[0 * gradient_norms] * len(_Sums._fields)), gradient_norms)
+    large = tuple(is_large(step.update, n) for step, n in zip(steps, layers, strict=True))
+    steps = [x._replace(update=copy(x.update)) if large[i] else x for i, x in enumerate(steps)]
+    layout = _Layout(layers, gradient_norms.dtype, axis_name)
+    return _jitted(layout, large, steps, gradient_norms, count)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _measure(
+    layout: _Layout,
+    large: tuple[bool, ...],
     steps: Sequence[LeafStep],
-    large: dict[int, jax.Array],
-    layers: tuple[int | None, ...],
-    dtype: np.dtype,
-    axis_name: AxisName | None,
+    gradient_norms: jax.Array,
     count: jax.Array,
 ) -> Movement:
-    steps, large = lax.stop_gradient((steps, large))
-    samples = [_sample(x) if i in large else x for i, x in enumerate(steps)]
-    flat, structure = jax.tree.flatten(samples)
+    flat, structure = jax.tree.flatten(steps)
 
     def sum_rows(flat: Sequence[jax.Array]) -> jax.Array:
-        return _sum_rows(jax.tree.unflatten(structure, flat), layers, dtype, axis_name)
+        return _sum_rows(jax.tree.unflatten(structure, flat), layout, large)
 
-    sampled = whole = _Sums(*after_all(with_auto_axes(sum_rows, flat), flat, count))
-    if large:
-        whole = _with_large(sampled, steps, large, layers)
-    return _from_sums(sampled, whole)
+    sums = _Sums(*after_all(with_auto_axes(sum_rows, flat), flat, count))
+    return _from_sums(sums, gradient_norms)
+
+
+_jitted = jax.jit(_measure, static_argnums=(0, 1))
+
+
+@_measure.defjvp
+def _measure_tangents(layout: _Layout, large: Any, primals: Any, tangents: Any) -> Any:
+    """The fused sums are slow to differentiate, and a root has no derivative at zero."""
+    moved = _measure(layout, large, *primals)
+
+    def dots(step: LeafStep, change: LeafStep, layers: int | None) -> jax.Array:
+        (w, g, u), (dw, dg, du) = ([*map(widen, x[:3])] for x in (step, change))
+        dw, dg, du = (jnp.where(jnp.isfinite(x), d, 0) for x, d in ((w, dw), (g, dg), (u, du)))
+        w, g, u = map(bounded, (w, g, u))
+
+        def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+            product = jnp.real(a.astype(u.dtype).conj() * b.astype(u.dtype)).astype(layout.dtype)
+            return jnp.atleast_1d(jnp.sum(product, tuple(range(layers is not None, u.ndim))))
+
+        return jnp.stack([dot(w, dw), dot(u, du), dot(g, dg), dot(g, du) + dot(u, dg)])
+
+    parts = jnp.concatenate([*map(dots, primals[0], tangents[0], layout.layers)], 1)
+    *halves, slopes = _shards(primals[0], layout).sum(parts)
+    norms = map(quotient, halves, moved[:3])
+    zeros, no_flags = jnp.zeros_like(slopes), np.zeros(slopes.shape, jax.dtypes.float0)
+    return moved, Movement._make([*norms, slopes, zeros, zeros, no_flags, no_flags])
+
+
+def _shards(steps: Sequence[LeafStep], layout: _Layout) -> Shards:
+    counts = [1 if n is None else n for n in layout.layers]
+    return Shards([step.update for step in steps], counts, layout.axis_name)
 
 
 class _Member(NamedTuple):
@@ -155,137 +192,99 @@ class _Member(NamedTuple):
         return cls(step, step.update.size, step.update.shape, types)
 
 
-def _sum_rows(
-    steps: Sequence[LeafStep],
-    layers: tuple[int | None, ...],
-    dtype: np.dtype,
-    axis_name: AxisName | None,
-) -> jax.Array:
+def _sum_rows(steps: Sequence[LeafStep], layout: _Layout, large: tuple[bool, ...]) -> jax.Array:
     """The fields of `_Sums` along the first axis, and the rows along the second."""
     members: Any = [*map(_Member.of, steps)]
-    groups: Any = group_leaves(members, layers)
-    sums = []
+    groups: Any = group_leaves(members, layout.layers)
+    folded = {id(member) for member, is_folded in zip(members, large, strict=True) if is_folded}
+    sums, previous = [], jnp.zeros((), jnp.float32)
     for group in groups:
         alike = [member.step for member in group.leaves]
+        if id(group.leaves[0]) in folded:
+            sums.append(_sum_large(alike[0], len(group.rows), previous).astype(layout.dtype))
+            previous = sums[-1][0, 1].astype(jnp.float32)
+            continue
         step = jax.tree.map(lambda *x: jnp.stack(x), *alike) if len(alike) > 1 else alike[0]
-        spoiled = _spoiled(step, by_leaf=len(alike) > 1)
-        sums.append(all_rows(jnp.atleast_2d(_sum_elements(step, spoiled, group.by_row, dtype))))
+        sums.append(all_rows(_sum_elements(step, len(alike) > 1, group.by_row, layout.dtype)))
     order = np.argsort(np.concatenate([group.rows for group in groups]))
     packed = jnp.concatenate(sums)
     packed = packed if (np.diff(order) == 1).all() else packed[order]
-    counts = [1 if n is None else n for n in layers]
-    return Shards([step.update for step in steps], counts, axis_name).sum(packed.T)
+    return _shards(steps, layout).sum(packed.T)
 
 
-def _spoiled(step: LeafStep, by_leaf: bool = False) -> jax.Array:
-    """Zeros in the shape of the update, with a NaN wherever a moment is not finite.
-
-    A moment of another shape marks its whole leaf. If `by_leaf`, the first axis counts leaves.
-    """
-    marks = jnp.zeros_like(step.update, jnp.float32)
+def _terms(step: LeafStep, by_leaf: bool) -> _Sums:
+    """What is summed, for each element. If `by_leaf`, the first axis counts leaves."""
+    u = bounded(step.update)
+    w, g = step.weights.astype(u.dtype), step.gradient.astype(u.dtype)
+    spoiled = jnp.where(jnp.isfinite(step.update), np.float32(0), np.float32(np.inf))
     for moment in step.moments:
         mark = (0 * moment).real.astype(jnp.float32)
-        if mark.shape != marks.shape:
+        if mark.shape != spoiled.shape:
+            # A moment of another shape marks its whole leaf.
             mark = jnp.sum(mark, tuple(range(by_leaf, mark.ndim)))
-            mark = lax.expand_dims(mark, range(by_leaf, marks.ndim))
-        marks += mark
-    return marks
+            mark = lax.expand_dims(mark, range(by_leaf, spoiled.ndim))
+        spoiled += mark
+    unmoved = (g != 0) & (_rounded(w + u, step.weights.dtype) == w)
+    return _Sums(w * w.conj(), u * u.conj(), u * g.conj(), g != 0, unmoved, spoiled)
 
 
-def _sum_elements(step: LeafStep, spoiled: jax.Array, by_row: bool, dtype: np.dtype) -> jax.Array:
-    weights, gradient, update, _ = step
-    u = bounded(update)
-    w, g = weights.astype(u.dtype), gradient.astype(u.dtype)
-    terms = _Sums(
-        ww=w * w.conj(),
-        gg=g * g.conj(),
-        uu=u * u.conj(),
-        wg=w * g.conj(),
-        ug=u * g.conj(),
-        active=g != 0,
-        unmoved=(g != 0) & (_rounded(w + u, weights.dtype) == w),
-        bad_update=~jnp.isfinite(update),
-        bad_moments=spoiled,
-    )
-    terms, axes = tuple(jnp.real(x).astype(dtype) for x in terms), tuple(range(by_row, u.ndim))
+def _add_all(terms: Sequence[jax.Array], zero: Any, axes: Sequence[int]) -> Sequence[jax.Array]:
+    """Several sums as one reduction, which reads each array once and stores none of the terms."""
+    zeros = (zero,) * len(terms)
+    return lax.reduce(tuple(terms), zeros, lambda a, b: tuple(map(jnp.add, a, b)), axes)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _sum_elements(step: LeafStep, by_leaf: bool, by_row: bool, dtype: np.dtype) -> jax.Array:
+    terms = [jnp.real(x).astype(dtype) for x in _terms(step, by_leaf)]
+    axes = tuple(range(by_row, step.update.ndim))
     if not on_one_device():
         # XLA would gather the shards for a joint reduction.
-        return jnp.stack([jnp.sum(x, axes) for x in terms], -1)
-    # One reduction for all the sums reads each array once, and stores none of the terms. A CPU adds
-    # the elements one by one, which rounds badly, so a large leaf is summed in two stages.
-    joint = axes if math.prod(u.shape[by_row:]) <= _LARGE_LEAF else axes[-1:]
-    zeros = (np.zeros((), dtype),) * len(terms)
-    sums = lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), joint)
-    return jnp.sum(jnp.stack(sums, -1), axes[: len(axes) - len(joint)])
+        return jnp.atleast_2d(jnp.stack([jnp.sum(x, axes) for x in terms], -1))
+    # A CPU adds the elements one by one, which rounds badly, so a large leaf takes two stages.
+    joint = axes if math.prod(step.update.shape[by_row:]) <= _LARGE_LEAF else axes[-1:]
+    sums = jnp.stack(_add_all(terms, np.zeros((), dtype), joint), -1)
+    return jnp.atleast_2d(jnp.sum(sums, axes[: len(axes) - len(joint)]))
 
 
 def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
     # XLA may drop a cast to a narrower type and back, but never this.
     info = jnp.finfo(dtype)
-    return x if jnp.iscomplexobj(x) else lax.reduce_precision(x, info.nexp, info.nmant)
-
-
-def _sample(step: LeafStep) -> LeafStep:
-    """The first columns of a large leaf. With all of its rows, that suits an embedding too."""
-    columns = -(-step.update.shape[-1] // _SAMPLED)
-    return LeafStep(*(x[..., :columns] for x in step[:3]), moments=())
-
-
-def _with_large(
-    sampled: _Sums,
-    steps: Sequence[LeafStep],
-    large: dict[int, jax.Array],
-    layers: tuple[int | None, ...],
-) -> _Sums:
-    """Puts the norms and the flags of the large leaves in place of those of their samples."""
-    starts = np.cumsum([0, *(1 if n is None else n for n in layers)])
-    rows = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in large])
-    found, previous = [], jnp.zeros((), jnp.float32)
-    for i, update in large.items():
-        found.append(_sum_large(steps[i]._replace(update=update), layers[i] or 1, previous))
-        previous = found[-1][1][0]
-    ww, uu = (jnp.concatenate(x).astype(sampled.ww.dtype) for x in zip(*found, strict=True))
-    # Where the sum is spoiled, the sample gives the size of the rest of the update.
-    scales = np.repeat(
-        [x.size / _sample(steps[i]).update.size for i, x in large.items()],
-        [layers[i] or 1 for i in large],
-    )
-    estimate = sampled.uu[rows] * scales.astype(uu.dtype)
-    return sampled._replace(
-        ww=sampled.ww.at[rows].set(ww),
-        uu=sampled.uu.at[rows].set(jnp.where(jnp.isfinite(uu), uu, estimate)),
-        bad_update=sampled.bad_update.at[rows].add(jnp.isinf(uu).astype(uu.dtype)),
-        bad_moments=sampled.bad_moments.at[rows].add(jnp.isnan(uu).astype(uu.dtype)),
+    return (
+        x
+        if jnp.iscomplexobj(x) or x.dtype == dtype
+        else lax.reduce_precision(x, info.nexp, info.nmant)
     )
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _sum_large(step: LeafStep, rows: int, previous: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each row's `ww` and `uu`. The second is Inf for a bad update, and NaN for bad moments."""
-    update = step.update
-    squares = jnp.where(jnp.isfinite(update), jnp.minimum(update**2, LARGEST_UPDATE**2), jnp.inf)
-    terms = (squares + _spoiled(step)).reshape(rows, _FOLDED, -1)
-    # XLA would store the terms of a plain sum. A short sum with a rule of its own joins the loop
-    # that makes them, and its result is an eighth of their size. It starts from a zero that depends
-    # on the previous leaf's sum, so that the leaves take turns and share one buffer for that.
-    zero = (previous < 0).astype(jnp.float32)
-    folded = lax.reduce(terms, zero, lambda a, b: a + jnp.abs(b), [1])
-    weights = widen(unshared(step.weights)).reshape(rows, -1)
-    return jnp.sum(weights * weights, 1), jnp.sum(folded, 1)
+def _sum_large(step: LeafStep, rows: int, previous: jax.Array) -> jax.Array:
+    """The same sums in two stages, of which the first joins the loop that makes the update."""
+    terms = _terms(step, by_leaf=False)
+    # Two counts of up to `_FOLDED` and the marks share one term, as digits of one number.
+    base = 2 * _FOLDED
+    digits = jnp.where(terms.unmoved, base + 1.0, terms.active.astype(jnp.float32)) + terms.spoiled
+    slices = [x.reshape(rows, _FOLDED, -1) for x in (terms.uu, terms.ug, digits)]
+    # The zero depends on the previous leaf's sum, so that the leaves share one buffer in turn.
+    w = widen(unshared(step.weights))
+    ww = jnp.sum(w * w, tuple(range(rows > 1, w.ndim))).reshape(rows)
+    uu, ug, digits = _add_all(slices, (previous < 0).astype(jnp.float32), [1])
+    uu, ug, whole = (jnp.sum(x, 1) for x in (uu, ug, digits))
+    unmoved = jnp.sum(jnp.floor(digits / base), 1)
+    is_sound = jnp.isfinite(whole)
+    active = jnp.where(is_sound, whole - base * unmoved, step.update.size / rows)
+    spoiled = jnp.where(is_sound, 0, whole)
+    return jnp.stack(_Sums(ww, uu, ug, active, jnp.where(is_sound, unmoved, 0), spoiled), -1)
 
 
-def _from_sums(sampled: _Sums, whole: _Sums) -> Movement:
-    def share(part: jax.Array, total: jax.Array) -> jax.Array:
-        known = jnp.isfinite(part) & jnp.isfinite(total) & (total > 0)
-        return jnp.clip(jnp.where(known, part, 0) / jnp.where(known, total, 1), -1, 1)
-
-    gradients = jnp.sqrt(sampled.gg)
+def _from_sums(sums: _Sums, gradient_norms: jax.Array) -> Movement:
     return Movement(
-        weight_norms=jnp.sqrt(whole.ww),
-        update_norms=jnp.sqrt(whole.uu),
-        outward=share(-sampled.wg, jnp.sqrt(sampled.ww) * gradients),
-        uphill=share(sampled.ug, jnp.sqrt(sampled.uu) * gradients),
-        unmoved=share(sampled.unmoved, sampled.active),
-        bad_update=whole.bad_update != 0,
-        bad_moments=whole.bad_moments != 0,
+        weight_norms=jnp.sqrt(sums.ww),
+        update_norms=jnp.sqrt(sums.uu),
+        gradient_norms=gradient_norms,
+        slopes=jnp.where(jnp.isfinite(sums.ug), sums.ug, 0),
+        active=sums.active,
+        unmoved=jnp.clip(quotient(sums.unmoved, sums.active), 0, 1),
+        bad_update=jnp.isinf(sums.spoiled),
+        bad_moments=jnp.isnan(sums.spoiled),
     )

@@ -174,7 +174,7 @@ def _sum_pair(first: jax.Array, second: jax.Array, axes: Sequence[int]) -> Seque
     return lax.reduce((first, second), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
 
 
-def _sum_in_place(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+def sum_in_place(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """A sum for which XLA's CPU backend reserves no copy of `x`."""
     kept = x.shape[: x.ndim - len(axes)]
     size = math.prod(x.shape[len(kept) :])
@@ -218,7 +218,7 @@ def _euclidean(batch: _Batch) -> jax.Array:
             jnp.isfinite(plain).all(),
             lambda: plain,
             lambda: batch.shards.sum(
-                batch.reduce(lambda x, axes: _sum_in_place(_shrunk_squares(x), axes))
+                batch.reduce(lambda x, axes: sum_in_place(_shrunk_squares(x), axes))
             ),
         )
     else:

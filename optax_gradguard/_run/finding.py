@@ -10,10 +10,11 @@ import numpy as np
 from optax_gradguard._core.manifest import has_tag, read_manifest
 from optax_gradguard._core.model_guard_state import ModelGuardState
 from optax_gradguard._core.paths import contents
-from optax_gradguard._core.stabilize_state import StabilizeState, UpdateRecord, UpdateTotals
+from optax_gradguard._core.stabilize_state import RunTotals, StabilizeState, StepRecord
 from optax_gradguard._core.state import GuardState, Interventions, Ledger, Ring, TrackState
 from optax_gradguard._core.statistics import StatsState
 from optax_gradguard._core.stream_state import StreamState
+from optax_gradguard._core.upgrading import ADDED_FIELDS
 from optax_gradguard._text.escaping import list_paths
 
 _Tuple = TypeVar("_Tuple", bound=NamedTuple)
@@ -30,7 +31,7 @@ class Kind(NamedTuple):
 
 
 _NORM_PARTS = {"ledger": Ledger, "ring": Ring, "interventions": Interventions}
-_UPDATE_PARTS = {"latest": UpdateRecord, "ring": UpdateRecord, "totals": UpdateTotals}
+_UPDATE_PARTS = {"latest": StepRecord, "ring": StepRecord, "totals": RunTotals}
 KINDS = {
     "guard": Kind(GuardState, _NORM_PARTS, wraps="inner_state"),
     "track": Kind(TrackState, _NORM_PARTS),
@@ -220,7 +221,7 @@ def _rebuild(cls: type[_Tuple], fields: Mapping[str, Any], kind: Kind) -> _Tuple
         elif name == "memory" or (name == "ring" and not jax.tree.leaves(value)):
             # What a transformation keeps for itself is not read, and may be as large as the params.
             values.append(None)
-        elif value is None:
+        elif value is None and name not in ADDED_FIELDS:
             raise ValueError(f"The stored state has no `{name}`. Restore all of its fields.")
         elif name in kind.parts:
             values.append(_rebuild(kind.parts[name], _fields(value), Kind(None)))

@@ -13,6 +13,7 @@ from optax_gradguard._run.finding import Found, find_states, main_state, only_on
 from optax_gradguard._run.history import History, nonfinite_scalars
 from optax_gradguard._run.recorded import checked_manifest, history_of
 from optax_gradguard._run.report import Report
+from optax_gradguard._run.updates import RATE_FACTOR
 
 NormState = TrackState | GuardState
 MAKERS = "`track_grad_norms`, `guard_anomalous_norms` or `stabilize`"
@@ -173,6 +174,7 @@ def _update_fields(latest: History, state: Any) -> dict[str, Any]:
         "update_ratios": by_path(lambda x: x.latest.update_ratios),
         "limited": by_path(lambda x: x.latest.asked_ratios, "update/limited"),
         "nonfinite_updates": by_path(lambda x: x.totals.nonfinite, "update/nonfinite"),
+        "rate_factor": float(latest.scalars.get(RATE_FACTOR, [1])[0]),
         "diverged": state is not None and bool(state.latest.diverged),
         "rollbacks": 0 if state is None else int(state.totals.rollbacks),
     }

@@ -67,11 +67,12 @@ class Report:
         signal: What the norms are of, as in `History`.
         nonfinite_loss: Whether this step's `value=` was NaN or Inf.
         weight_norms: The norm of each leaf's weights. This and the rest come from `stabilize`,
-            and are empty, false or 0 without it.
-        update_ratios: The norm of each leaf's update, after the limit, over that of its weights.
-        limited: For the leaves that the limit held back, the ratio that the optimizer asked for.
+            and are empty, false or 0 without it, apart from a factor of 1.
+        update_ratios: The norm of each leaf's update, as it was taken, over that of its weights.
+        limited: For the leaves whose update was scaled down, the ratio that was asked for.
         nonfinite_updates: For the leaves in which the optimizer made a NaN or Inf at this step,
             how often it has done so.
+        rate_factor: What the learning rate is multiplied by. It is 1 on a healthy run.
         diverged: Whether the loss has risen above the run's best and stayed there.
         rollbacks: Rollbacks since `init`.
 
@@ -103,6 +104,7 @@ class Report:
     update_ratios: dict[str, float]
     limited: dict[str, float]
     nonfinite_updates: dict[str, int]
+    rate_factor: float
     diverged: bool
     rollbacks: int
     _latest: History = dataclasses.field(compare=False)
@@ -158,6 +160,7 @@ class Report:
             weight, update = signal_prefix(start, "weight"), signal_prefix(start, "update")
             values |= {f"{weight}norm/{names[path]}": x for path, x in self.weight_norms.items()}
             values |= {f"{update}ratio/{names[path]}": x for path, x in self.update_ratios.items()}
+            values[f"{update}rate_factor"] = self.rate_factor
             values[f"{update}num_limited"] = len(self.limited)
             values[f"{update}num_nonfinite"] = len(self.nonfinite_updates)
             values |= {f"{update}diverged": self.diverged, f"{update}rollbacks": self.rollbacks}
@@ -202,14 +205,17 @@ class Report:
             text += f"; step skipped ({self.skip_streak} in a row, {self.total_skips} in all)"
         elif self.total_skips:
             text += f"; {self.total_skips} skipped earlier"
-        if self.limited:
+        if self.rate_factor < 1:
+            verb = "would be" if self._latest._dry_run else "is"
+            text += f"; the rate {verb} multiplied by {self.rate_factor:.2g}"
+        elif self.limited:
             text += (
                 f"; {len(self.limited)} {'over the limit' if self._latest._dry_run else 'limited'}"
             )
         text += "; the loss has diverged" if self.diverged else ""
         text += f"; {count_of(self.rollbacks, 'rollback')}" if self.rollbacks else ""
         return text + (
-            "; clipped to max_global_norm" if happened(self._latest, "global_clip").any() else ""
+            "; global norm clipped" if happened(self._latest, "global_clip").any() else ""
         )
 
     def _table(self) -> Table:

@@ -10,6 +10,9 @@ from optax_gradguard._core.manifest import read_manifest
 from optax_gradguard._run.history import History, with_events, with_scalar
 from optax_gradguard._run.totals import ROLLBACKS, Totals, by_leaf
 
+RATE_FACTOR, PEAK_RATE = "update/rate_factor", "update/peak_rate"
+"""The scalars that `stabilize` adds to a history, at the steps where it knows them."""
+
 _SIGNALS = {
     "weight/norm": "weight_norms",
     "update/ratio": "update_ratios",
@@ -26,7 +29,7 @@ def with_updates(history: History, state: Any, *, latest_only: bool) -> History:
     """Adds the record of a `StabilizeState` that is on the host, at the history's steps."""
     ring = state.ring
     if latest_only or ring is None:
-        ring = type(state.latest)(*(field[None] for field in state.latest))
+        ring = type(state.latest)._make(x if x is None else x[None] for x in state.latest)
     slots = (history.steps - 1) % len(ring.step)
     is_kept = (ring.step[slots] == history.steps) & (history.steps > 0)
 
@@ -44,6 +47,10 @@ def with_updates(history: History, state: Any, *, latest_only: bool) -> History:
         _dry_run=read_manifest(state.manifest).dry_run,
     )
     history = with_events(history, diverged=ring.diverged[slots] & is_kept)
+    if ring.rate_factor is not None:  # Version 1 of the state had no factor.
+        history = with_events(history, left_whole=ring.left_whole[slots] & is_kept)
+        for name, values in ((RATE_FACTOR, ring.rate_factor), (PEAK_RATE, ring.peak_rate)):
+            history = with_scalar(history, name, values[slots], is_kept & (values[slots] > 0))
     return with_scalar(history, "loss", ring.loss[slots], ring.has_loss[slots] & is_kept)
 
 

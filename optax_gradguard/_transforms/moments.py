@@ -84,7 +84,7 @@ def can_restart(inner_state: Any, rows: Rows) -> bool:
     return not has_history and bool(find_owners(inner_state, rows))
 
 
-def holds(inner_state: Any, kind: type) -> bool:
+def holds(inner_state: Any, kind: type | tuple[type, ...]) -> bool:
     """Whether any part of a state is of this type."""
     nodes = jax.tree.leaves(inner_state, is_leaf=lambda node: isinstance(node, kind))
     return any(isinstance(node, kind) for node in nodes)

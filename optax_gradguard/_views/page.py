@@ -20,6 +20,7 @@ from optax_gradguard._run.history import (
 )
 from optax_gradguard._run.run import Run
 from optax_gradguard._run.scalars import scalar_names
+from optax_gradguard._run.updates import RATE_FACTOR
 from optax_gradguard._text.escaping import list_paths, printable
 from optax_gradguard._views.summary import LEAF_HEADINGS, LeafSummary, extent, leaves_of, sweeps
 from optax_gradguard._views.thinning import MOST_CELLS, pool, thin_grid, thin_line, thin_marks
@@ -135,6 +136,7 @@ def _view(run: Run, source_number: int, branch_number: int, cells: int) -> _View
         "signal": printable(history.signal.replace("_", " ")),
         "medians": _log10([leaf.median for leaf in sorted(leaves)]),
         "loss": _curve(history, history.losses),
+        "rateFactor": _curve(history, history.scalars.get(RATE_FACTOR)),
         "globalNorm": _curve(history, history.global_norm, events["exploding"]),
         "events": steps,
     }

@@ -13,6 +13,7 @@ from optax_gradguard._run.progress import Entry, indices_with_norms
 from optax_gradguard._run.scalars import scalar_names, scalar_prefix, signal_prefix
 from optax_gradguard._run.sources import Reading
 from optax_gradguard._run.totals import ROLLBACKS, SKIPS
+from optax_gradguard._run.updates import PEAK_RATE, RATE_FACTOR
 from optax_gradguard._storage.event_files import EventFolder, require_tensorboard
 from optax_gradguard.writers._writer import Batch, Item, Writer
 
@@ -80,7 +81,7 @@ class TensorBoardWriter(Writer):
                 entries = _resume(folder, history, entries, f"{start}global_norm")
             for entry in entries:
                 values = {start + tag: x for tag, x in _own_values(history, entry).items()}
-                values |= self._signals(history, entry) | dict(entry.scalars)
+                values |= self._signals(history, entry) | self._scalars(entry)
                 folder.add(entry.step, [{"tag": k, "simple_value": x} for k, x in values.items()])
             # A state's own histograms stay the same until it measures again.
             if item.others and (entries or indices_with_norms(history)):
@@ -90,6 +91,11 @@ class TensorBoardWriter(Writer):
 
     def _start(self, signal: str) -> str:
         return signal_prefix(self._prefix, signal)
+
+    def _scalars(self, entry: Entry) -> dict[str, float]:
+        """The user's keep their names, and those of `stabilize` take the prefix."""
+        tags = {x: self._start("update") + x.partition("/")[2] for x in (RATE_FACTOR, PEAK_RATE)}
+        return {tags.get(name, name): value for name, value in entry.scalars.items()}
 
     def _signals(self, history: History, entry: Entry) -> dict[str, float]:
         values: dict[str, float] = {}
@@ -134,7 +140,8 @@ def _resume(folder: EventFolder, history: History, entries: list[Entry], tag: st
     for entry in entries:
         with np.errstate(over="ignore"):
             norm = np.float32(history.global_norm[entry.index])
-        if entry.scalars or not np.array_equal(stored.get(entry.step, norm), norm, equal_nan=True):
+        is_new = entry.scalars.keys() - {RATE_FACTOR, PEAK_RATE}
+        if is_new or not np.array_equal(stored.get(entry.step, norm), norm, equal_nan=True):
             hidden = entry.step
             break
     folder.hide_from(hidden)

@@ -112,8 +112,8 @@ def _advice(case: Case, step: int) -> str:
             return "Check that the updates are added to the params, as optax.apply_updates does."
         return f"Look for what changed near step {step:,}: in the data, the loss or a schedule."
     return (
-        f"Resume from before step {step:,}, and lower the rate about 3-fold. gg.stabilize limits "
-        "the updates, and records whether their size or their sign is at fault."
+        f"Resume from before step {step:,}, and lower the rate about 3-fold. gg.stabilize finds "
+        "the rate, and records whether the size of the updates or their sign is at fault."
     )
 
 

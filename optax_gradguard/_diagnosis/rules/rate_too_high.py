@@ -1,6 +1,10 @@
-"""Updates that are too large for the weights, or weights that run away."""
+"""A rate that `stabilize` had to lower, or else steps or weights that are too large.
+
+Without the factor, as in a dry run or a record of 0.2.0, the size of the steps has to tell.
+"""
 
 import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,6 +12,8 @@ import numpy as np
 from optax_gradguard._diagnosis.case import LEAST_STEPS, Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import median
+from optax_gradguard._run.history import happened
+from optax_gradguard._run.updates import RATE_FACTOR
 from optax_gradguard._text.numbers import number, roughly
 
 EXPLAINS = ("diverged", "spike", "nonfinite", "no_gradient", "stuck", "lost_updates", "rolled_back")
@@ -21,15 +27,52 @@ _FAR_OVER_THE_LIMIT = 7.0
 # Weights that have far to go take large steps too, but each is close to the way downhill.
 _STRAIGHT = -0.65
 _RUNAWAY = 10.0
+_LEARNING_RATE = re.compile(r"(^|[/_])(lr|learning_rate|peak_rate)$", re.IGNORECASE)
 
 
 def find(case: Case) -> Iterator[Finding]:
     if not len(case.indices) or not case.history.paths:
         return
-    if case.has_updates:
+    if happened(case.history, "left_whole").any():
+        case.notes.append(
+            "The optimizer remembers where it sent the params, so stabilize left its updates "
+            "whole, and cannot lower its rate."
+        )
+        if case.has_learned:
+            return
+    if RATE_FACTOR in case.history.scalars and not case.history._dry_run:
+        yield from _by_factor(case)
+    elif case.has_updates:
         yield from _by_steps(case) if case.is_long else _by_counts(case)
     elif case.is_long and case.history.signal == "weight":
         yield from _by_weights(case)
+
+
+def _by_factor(case: Case) -> Iterator[Finding]:
+    """The run ends with a lowered rate. One that was cut for a while and let go is no fault."""
+    factors = np.nan_to_num(case.history.scalars[RATE_FACTOR][case.indices], nan=1)
+    factor, last = float(np.median(factors[-LEAST_STEPS:])), case.step_at(case.indices[-1])
+    if factor > 0.5 or last < LEAST_STEPS:
+        return
+    free = np.flatnonzero(factors[: -LEAST_STEPS // 2] == 1)
+    began = case.step_at(case.indices[free[-1] + 1 if free.size else 0])
+    # The factor is known to a few tens of percent, so it is given with two digits at the most.
+    fold = float(f"{1 / factor:.2g}")
+    advice = f"Lower the rate about {fold:,.{int(fold % 1 > 0)}f}-fold"
+    rates = [x for name, x in case.history.scalars.items() if _LEARNING_RATE.search(name)]
+    if rates and (rate := float(np.fmax.reduce(rates[0], initial=0))) > 0:
+        advice += f": train at {rate / fold:.2g}, not {rate:.2g}"
+    loss = case.loss
+    yield case.finding(
+        "rate_too_high",
+        "The rate is too high",
+        began,
+        [],
+        f"stabilize multiplies it by {factor:.2g}.",
+        f"{advice}.",
+        is_failing=loss is not None and loss.end > loss.start + 2 * loss.noise,
+        evidence="loss",
+    )
 
 
 def _by_counts(case: Case) -> Iterator[Finding]:

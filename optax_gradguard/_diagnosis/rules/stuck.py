@@ -98,7 +98,8 @@ def _held_back(case: Case) -> Iterator[Finding]:
         clipped = history.actions[tail] == Action.CLIP
         cuts["max_norm"] = np.where(clipped, history.bounds[tail] / history.norms[tail], 1)
     if case.is_limited:
-        ratios, asked = (history.signals[f"update/{x}"][tail] for x in ("ratio", "asked"))
+        limits, asked = (history.signals[f"update/{x}"][tail] for x in ("limit", "asked"))
+        ratios = np.minimum(limits, asked)
         if (median(np.where(asked > 0, ratios, np.nan)) < _CRAWLING).any():
             cuts["max_ratio"] = np.where(asked > 0, ratios / asked, np.nan)
     for argument, cut in cuts.items():

@@ -87,7 +87,7 @@ def _rollbacks(case: Case) -> Iterator[Finding]:
         min([*spans, *((case.step_at(i), case.step_at(i)) for i in indices)]),
         [],
         f"stabilize took the params back {count_of(total, 'time')}"
-        f"{': ' if moves else ''}{', '.join(moves)}. It also tightened its limit.",
+        f"{': ' if moves else ''}{', '.join(moves)}. It also shortened the steps.",
         "A lower learning rate would need no rollback.",
         is_failing=False,
         evidence="loss",

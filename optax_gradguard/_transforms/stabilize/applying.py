@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from optax_gradguard._core.paths import flatten_with_keys
 from optax_gradguard._core.rows import Leaf, Rows
-from optax_gradguard._core.stabilize_state import RollbackMemory
+from optax_gradguard._core.stabilize_state import SnapshotMemory
 from optax_gradguard._jax.fences import hand_out
 from optax_gradguard._measure.movement import bounded
 from optax_gradguard._measure.norms import widen
@@ -29,7 +29,7 @@ def final_updates(
     asked: Rows,
     factors: jax.Array,
     weights: list[jax.Array],
-    rollback: RollbackMemory | None,
+    rollback: SnapshotMemory | None,
     course: Course,
 ) -> Any:
     """Scales each row by its factor and zeroes what is not finite, or leads to a snapshot."""

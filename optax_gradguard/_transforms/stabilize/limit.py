@@ -1,46 +1,27 @@
-"""The limit on each row's update, as a share of the size of its weights."""
+"""The limits on single rows: the user's `max_ratio`, and the one after fresh moments."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from optax_gradguard._core.checks import check_number, concrete_number
 from optax_gradguard._core.patterns import alternatives
 from optax_gradguard._core.rows import Rows
-from optax_gradguard._core.stabilize_state import LimitMemory
+from optax_gradguard._core.stabilize_state import RowMemory
 from optax_gradguard._measure.adaptive import adaptive
 from optax_gradguard._measure.bounds import Limit, Side, limit_at
+from optax_gradguard._transforms.stabilize.load import matrix_sides
 
-MaxRatio = Limit | Mapping[Any, Limit]
+MaxRatio = Limit | Mapping[Any, Limit] | Literal["auto"]
 
-# Smaller weights count as this large, or a leaf that starts at zero could never leave it.
-_LEAST_RMS = 0.1
-# Nothing tells how large such a leaf should be. It counts as large as a square matrix of as many
-# elements usually starts, which for a small leaf is more.
-_STARTS_AT_ZERO = 0.01
-
-# A row whose gradient keeps asking it to grow, or to shrink, has far to go. Its limit is raised.
-_PULL_RATE = 0.1
-_PULL_FROM = 0.3
-_PULL_TO = 0.7
-_MOST_RAISED = 30.0
-
-# A row that is far over its limit no longer follows the schedule of the rate. It would never
-# settle, and its weights would grow without end. So the longer that lasts, the shorter its steps.
-_FAR_OVER = 4
-_STRAIN_STEPS = 300
-_MOST_STRAIN = 30_000
-_RELIEF = 0.95
-
-_RECENT_RATE = 0.1
-_TIGHTENING = 0.1
-_LOOSEST_TIGHTENED = 0.01
-_LEAST_SHARE_OF_LOOSEST = 0.01
-_CALM_STEPS = 500
-_EASING = 2 ** (1 / 200)
+# A row with a smaller root mean square starts at zero, and no share of that would let it leave.
+_STARTS_AT_ZERO = 1e-3
+# It counts as large as a square matrix of as many elements usually starts, and at least as this.
+_LEAST_RMS_FROM_ZERO = 0.1
+# The usual step rests on about the last ten.
+_USUAL_RATE = 0.1
 
 
 class RatioBound(Side):
@@ -61,7 +42,7 @@ class RatioBound(Side):
                     f"`{name}` must be positive, or None for no limit; got {number:g}. "
                     "To freeze a leaf, use optax.selective_transform."
                 )
-            expected = "None, a number, a schedule, or a dict from pattern to one of those"
+            expected = "'auto', None, a number, a schedule, or a dict from pattern to a limit"
             check_number(value, name, expected=expected)
 
     @property
@@ -76,66 +57,38 @@ class RatioBound(Side):
         return ratios
 
 
-def fresh_limit(width: int) -> LimitMemory:
-    """Nothing learned, and nothing tightened."""
-    vectors = [jnp.zeros(width, jnp.float32) for _ in LimitMemory._fields[:-1]]
-    return LimitMemory._make([*vectors, jnp.zeros((), jnp.int32)])
+def fresh_rows(rows: Rows) -> RowMemory:
+    """Nothing known but the shapes."""
+    vectors = [jnp.zeros(rows.width, jnp.float32) for _ in range(3)]
+    return RowMemory._make([jnp.array(matrix_sides(rows)), *vectors, jnp.zeros(rows.width, bool)])
 
 
-def set_least_sizes(memory: LimitMemory, norms: jax.Array, elements: np.ndarray) -> LimitMemory:
+def set_least_sizes(memory: RowMemory, norms: jax.Array) -> RowMemory:
     """At the first step, chooses the norm that each row counts as having if its own is smaller."""
-    root = np.sqrt(np.maximum(elements, 1))
-    from_zero = norms.astype(jnp.float32) < _STARTS_AT_ZERO * root
-    least = jnp.maximum(_LEAST_RMS * root, jnp.where(from_zero, np.sqrt(root), 0))
+    root = jnp.sqrt(memory.sides.prod(0))
+    from_zero = jnp.maximum(_LEAST_RMS_FROM_ZERO * root, jnp.sqrt(root))
+    least = jnp.where(norms < _STARTS_AT_ZERO * root, from_zero, _STARTS_AT_ZERO * root)
     return memory._replace(least_sizes=jnp.where(memory.least_sizes > 0, memory.least_sizes, least))
 
 
-def follow_pull(memory: LimitMemory, outward: jax.Array, counts: jax.Array) -> LimitMemory:
-    """Takes in the cosine between each row's weights and its negated gradient, where it counts."""
-    pull = memory.pull + _PULL_RATE * (outward.astype(jnp.float32) - memory.pull)
-    return memory._replace(pull=jnp.where(counts, pull, memory.pull))
+def restart_limits(memory: RowMemory) -> jax.Array:
+    """The largest step of each row whose moments are new, or Inf.
+
+    Adam's count goes on, so it no longer corrects them, and its steps would grow up to sixfold.
+    """
+    return jnp.where(memory.restart_limits > 0, memory.restart_limits, jnp.inf)
 
 
-def in_force(memory: LimitMemory, max_ratios: jax.Array) -> jax.Array:
-    """Each row's limit: raised if the row has far to go, and lowered after a rollback."""
-    far = jnp.clip((jnp.abs(memory.pull) - _PULL_FROM) / (_PULL_TO - _PULL_FROM), 0, 1)
-    raised = max_ratios * _MOST_RAISED**far
-    return jnp.where(memory.tightened > 0, jnp.minimum(raised, memory.tightened), raised)
-
-
-def hold_back(
-    memory: LimitMemory, asked: jax.Array, limits: jax.Array, counts: jax.Array
-) -> tuple[LimitMemory, jax.Array]:
-    """Returns how far each row may move, given the step that it `asked` for."""
-    over = asked > limits
-    strain = jnp.where(over, memory.strain, _RELIEF * memory.strain)
-    strain = jnp.where(asked > _FAR_OVER * limits, jnp.minimum(strain + 1, _MOST_STRAIN), strain)
-    allowed = jnp.where(over, limits / jnp.sqrt(1 + memory.strain / _STRAIN_STEPS), limits)
-    return memory._replace(strain=jnp.where(counts & (asked > 0), strain, memory.strain)), allowed
-
-
-def follow_steps(memory: LimitMemory, ratios: jax.Array, calm: jax.Array) -> LimitMemory:
-    """Takes in the size of each row's step, and eases a tightened limit after a long calm."""
-    ratios = ratios.astype(jnp.float32)
-    recent = memory.recent + _RECENT_RATE * (ratios - memory.recent)
-    recent = jnp.where(memory.recent > 0, recent, ratios)
-    eased = jnp.where(memory.tightened < 1, memory.tightened * _EASING, 0)
+def follow_steps(
+    memory: RowMemory, taken: jax.Array, restart: jax.Array, step: jax.Array
+) -> RowMemory:
+    """Takes in the norm of each row's step, and which rows get fresh moments at the next."""
+    usual = memory.usual_steps + _USUAL_RATE * (taken - memory.usual_steps)
+    usual = jnp.where(memory.usual_steps > 0, usual, taken)
+    usual = jnp.where((taken > 0) & ~restart, usual, memory.usual_steps)
+    # A limit ends with the first step that is under it. It grows as fast as a warm-up can.
+    has_ended = (taken > 0) & (taken < 0.99 * memory.restart_limits)
+    limits = jnp.where(has_ended, 0, memory.restart_limits * (1 + 1 / step.astype(jnp.float32)))
     return memory._replace(
-        recent=jnp.where((ratios > 0) & jnp.isfinite(ratios), recent, memory.recent),
-        tightened=jnp.where(calm & (memory.calm_needed == 0), eased, memory.tightened),
-        calm_needed=jnp.maximum(memory.calm_needed - calm.astype(jnp.int32), 0),
-    )
-
-
-def tighten(memory: LimitMemory, rollbacks: jax.Array) -> LimitMemory:
-    """Sets the limit below the steps that led to a rollback, for longer after each one."""
-    below = jnp.minimum(_TIGHTENING * memory.recent, _LOOSEST_TIGHTENED)
-    # A row that happened to stand still must not be frozen for it.
-    below = jnp.maximum(below, _LEAST_SHARE_OF_LOOSEST * jnp.max(below, -1, keepdims=True))
-    return memory._replace(
-        pull=jnp.zeros_like(memory.pull),
-        strain=jnp.zeros_like(memory.strain),
-        recent=jnp.zeros_like(memory.recent),
-        tightened=jnp.where(below > 0, below, memory.tightened),
-        calm_needed=_CALM_STEPS * jnp.minimum(rollbacks, 1000),
+        usual_steps=usual, restart_limits=jnp.where(restart, usual, limits), restart=restart
     )

@@ -31,6 +31,8 @@ class Reading(NamedTuple):
     """The loss is near its best, so the params of one window ago are worth keeping."""
     doubtful: jax.Array
     """The loss is above where it began. That may be chance, as the start is known only roughly."""
+    level: jax.Array
+    """The median of the window, or Inf until that is full."""
 
 
 def check_loss(value: Any) -> jax.Array:
@@ -48,7 +50,7 @@ def check_loss(value: Any) -> jax.Array:
             f"`value` must be the loss as a scalar; got the shape {np.shape(value)}. "
             "Pass its mean, `value=loss.mean()`."
         )
-    return jax.lax.stop_gradient(jnp.asarray(value).astype(jnp.float32))
+    return jnp.asarray(value).astype(jnp.float32)
 
 
 def comparable(loss: jax.Array) -> jax.Array:
@@ -113,7 +115,9 @@ def watch(memory: LossMemory, loss: jax.Array) -> tuple[LossMemory, Reading]:
     diverged = full & jnp.where(memory.diverged, rise > margin / 2, begins)
     doubtful = full & (new.slack == 0) & (level - start > margin / _DEVIATIONS)
     healthy = full & (rise <= margin / 2) & ((new.slack > 0) | (level <= start + noise / 2))
-    return new._replace(diverged=diverged), Reading(healthy, doubtful)
+    return new._replace(diverged=diverged), Reading(
+        healthy, doubtful, jnp.where(full, level, jnp.inf)
+    )
 
 
 def after_rollback(memory: LossMemory) -> LossMemory:

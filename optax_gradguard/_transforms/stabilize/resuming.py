@@ -7,15 +7,15 @@ import jax.core
 import jax.numpy as jnp
 
 from optax_gradguard._core.stabilize_state import StabilizeState
-from optax_gradguard._transforms.stabilize.limit import tighten
-from optax_gradguard._transforms.stabilize.loss_watch import after_rollback
+from optax_gradguard._core.upgrading import HOW_TO_UPGRADE, is_outdated
+from optax_gradguard._transforms.stabilize import loss_watch, rate
 
 
 def resume_gently(restored_opt_state: Any, failed_opt_state: Any) -> Any:
     """The optimizer state with which to go on from a checkpoint, after a run has diverged.
 
-    It has the checkpoint's moments and schedule, and a limit below the steps that led to the
-    failure. Its record and its count of steps are the failed run's, with one more rollback.
+    It has the checkpoint's moments and schedule, and a factor on the rate that is a fifth of the
+    failed run's. Its record and its count of steps are the failed run's, with one more rollback.
 
     Args:
         restored_opt_state: The state of `stabilize` from the checkpoint, or a tree that holds it.
@@ -25,12 +25,12 @@ def resume_gently(restored_opt_state: Any, failed_opt_state: Any) -> Any:
         A tree like `restored_opt_state`. It shares arrays with both arguments.
 
     Examples:
-        >>> tx, params = gg.stabilize(optax.adam(1.0)), jnp.ones(3)
+        >>> tx, params = gg.stabilize(optax.adam(0.1)), jnp.ones(3)
         >>> saved = tx.init(params)
         >>> _, failed = tx.update(jnp.ones(3), saved, params)
         >>> updates, _ = tx.update(jnp.ones(3), gg.resume_gently(saved, failed), params)
         >>> print(f"{updates[0]:.3f}")
-        -0.001
+        -0.020
     """
     restored, structure = _flatten(restored_opt_state, "restored_opt_state")
     failed = [x for x in _flatten(failed_opt_state, "failed_opt_state")[0] if _is_ours(x)]
@@ -54,6 +54,8 @@ def _flatten(tree: Any, name: str) -> tuple[list[Any], Any]:
             f"`{name}` holds no state of `stabilize`; got a {type(tree).__name__}. Restore a "
             "checkpoint with `tx.init(params)` as its target, so that it keeps its types."
         )
+    if any(_is_ours(x) and is_outdated(x) for x in nodes):
+        raise TypeError(f"`{name}`: {HOW_TO_UPGRADE}")
     return nodes, structure
 
 
@@ -72,7 +74,7 @@ def _resume(restored: StabilizeState, failed: StabilizeState) -> StabilizeState:
             f"step {failed.steps_seen}. The checkpoint's state comes first."
         )
     rollbacks = failed.totals.rollbacks + 1
-    guard = failed.guard_state
+    guard, held = failed.guard_state, failed.memory.rate.held_load
     resumed = failed._replace(
         latest=failed.latest._replace(diverged=jnp.zeros_like(failed.latest.diverged)),
         totals=failed.totals._replace(
@@ -84,8 +86,8 @@ def _resume(restored: StabilizeState, failed: StabilizeState) -> StabilizeState:
             inner_state=restored.guard_state.inner_state,
         ),
         memory=restored.memory._replace(
-            limit=tighten(failed.memory.limit, rollbacks),
-            loss=after_rollback(restored.memory.loss),
+            rate=rate.after_rollback(restored.memory.rate._replace(held_load=held)),
+            loss=loss_watch.after_rollback(restored.memory.loss),
             resumed_from=restored.steps_seen + 1,
         ),
     )

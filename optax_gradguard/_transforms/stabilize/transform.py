@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from typing import Any
 
 import jax
@@ -11,27 +10,25 @@ import numpy as np
 import optax
 
 from optax_gradguard._core.checks import require_state
-from optax_gradguard._core.manifest import write_manifest
-from optax_gradguard._core.paths import flatten_with_keys
+from optax_gradguard._core.manifest import rows_differ, write_manifest
+from optax_gradguard._core.paths import contents, flatten_with_keys
 from optax_gradguard._core.patterns import Pattern
 from optax_gradguard._core.rows import Rows
-from optax_gradguard._core.stabilize_state import Memory, StabilizeState
+from optax_gradguard._core.stabilize_state import SPARE_SCALARS, StabilizeMemory, StabilizeState
+from optax_gradguard._core.upgrading import HOW_TO_UPGRADE, is_outdated
 from optax_gradguard._jax import scopes
-from optax_gradguard._jax.devices import AxisName, Shards
+from optax_gradguard._jax.devices import AxisName, device_mean
 from optax_gradguard._jax.recomputing import with_copier
-from optax_gradguard._measure.movement import LeafStep, Movement, is_large, measure_movement
+from optax_gradguard._measure.movement import LeafStep, is_large, measure_movement
+from optax_gradguard._measure.norms import check_ord, row_norms
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._transforms import moments
 from optax_gradguard._transforms.guard import Optimizer, guard_anomalous_norms
-from optax_gradguard._transforms.stabilize import limit, loss_watch, record
+from optax_gradguard._transforms.stabilize import judging, limit, loss_watch, rate, record
 from optax_gradguard._transforms.stabilize.applying import final_updates, replicated
+from optax_gradguard._transforms.stabilize.inner import injected_rate, remembers_params
 from optax_gradguard._transforms.stabilize.limit import MaxRatio, RatioBound
-from optax_gradguard._transforms.stabilize.rollback import (
-    SKIPS_IN_A_ROW,
-    Course,
-    fresh_rollback,
-    steer,
-)
+from optax_gradguard._transforms.stabilize.rollback import fresh_rollback, with_slope
 
 _ONLY_LOOK = {"action": "flag", "on_nonfinite": "flag", "max_global_norm": None}
 
@@ -39,7 +36,7 @@ _ONLY_LOOK = {"action": "flag", "on_nonfinite": "flag", "max_global_norm": None}
 def stabilize(
     inner: Optimizer,
     *,
-    max_ratio: MaxRatio = 0.01,
+    max_ratio: MaxRatio = "auto",
     rollback: bool = False,
     dry_run: bool = False,
     history: int = 0,
@@ -47,26 +44,28 @@ def stabilize(
     axis_name: AxisName | None = None,
     **guard_options: Any,
 ) -> optax.GradientTransformationExtraArgs:
-    """Guards the gradients, limits each leaf's update, and watches the loss.
+    """Guards the gradients, lowers a rate that is too high, and watches the loss.
 
+    It learns one factor on the rate, which is 1 on a healthy run: see `Report.rate_factor`.
     `update` needs `params`, and takes the loss as `value=`. Put it outside everything else that
     changes the updates, apart from freezing. No NaN or Inf from `inner` reaches the params.
 
+    An optimizer that remembers where it sent the params, such as a line search, schedule-free
+    AdamW, SAM or Prodigy, would be wrong once scaled. The factor leaves its updates whole.
+
     Args:
         inner: The whole optimizer, with its learning rate.
-        max_ratio: The most that a leaf moves in one step, as a share of its own norm. A larger
-            update is scaled down. It is a number, a schedule, None for no limit, or a dict from
-            pattern to one of those. Weights with a root mean square under 0.1 count as that
-            large, and a small leaf that starts at zero as larger still. The limit rises for a
-            leaf whose gradient keeps asking it to grow, or to shrink.
+        max_ratio: `"auto"` for the factor alone. A number adds a hard limit on each leaf's step,
+            as a share of its own norm, and so does a schedule, or a dict from pattern to those.
+            None turns the factor off too, until the first rollback.
         rollback: Keep two snapshots of the params. When the loss diverges, or 8 steps in a row
-            are skipped, go back to one if it does better, and tighten the limit. Without
+            are skipped, go back to one if it does better, and lower the factor. Without
             `value=`, only skipped steps can start this.
         dry_run: Record everything and change nothing: the updates are `inner`'s own.
         history: How many past steps to keep for `read_history`.
         stacked: A pattern for leaves whose first axis counts layers. Each layer is then
             measured and limited alone.
-        axis_name: Inside `shard_map`, the mesh axis or axes along which leaves may be shards.
+        axis_name: As for `guard_anomalous_norms`.
         **guard_options: The other arguments of `guard_anomalous_norms`.
 
     Returns:
@@ -76,8 +75,8 @@ def stabilize(
         >>> tx = gg.stabilize(optax.sgd(100.0))
         >>> params, grads = {"w": jnp.array([3.0, 4.0])}, {"w": jnp.array([0.0, 1.0])}
         >>> updates, opt_state = tx.update(grads, tx.init(params), params, value=2.5)
-        >>> print(f"{optax.tree.norm(updates):.2f}")  # A hundredth of 5, and not 100.
-        0.05
+        >>> print(f"{gg.read_report(opt_state).rate_factor:.4f}")
+        0.0015
     """
     if inner is None:
         raise TypeError("`inner` must be the optimizer, as in stabilize(optax.adamw(1e-3)).")
@@ -93,17 +92,16 @@ def stabilize(
         guard_options.keys() - inspect.signature(guard_anomalous_norms).parameters
     ):
         raise TypeError(f"Neither stabilize nor guard_anomalous_norms takes {unknown[0]!r}.")
-    bound = RatioBound(max_ratio, is_upper=True)
+    bound = RatioBound(None if max_ratio is None or _is_auto(max_ratio) else max_ratio, True)
     shared = {"history": history, "stacked": stacked, "axis_name": axis_name}
     # Built in a dry run too, so that its options are checked.
     guard: Any = guard_anomalous_norms(inner, **shared, **guard_options)
     if dry_run:
         guard = guard_anomalous_norms(inner, **shared, **guard_options | _ONLY_LOOK)
+    is_euclidean = check_ord(guard_options.get("ord", 2)) == 2
     keeps_snapshots = rollback and not dry_run
     axes = tuple(axis_name) if isinstance(axis_name, list) else axis_name
-    describe = functools.partial(
-        write_manifest, kind="stabilize", signal="update", dry_run=bool(dry_run)
-    )
+    about: dict[str, Any] = {"kind": "stabilize", "signal": "update", "dry_run": bool(dry_run)}
 
     def init(params: optax.Params) -> Any:
         guard_state = guard.init(params)
@@ -111,17 +109,18 @@ def stabilize(
         bound.assign(rows)
         return StabilizeState(
             steps_seen=jnp.zeros((), jnp.int32),
-            manifest=describe(rows),
+            manifest=write_manifest(rows, **about),
             latest=record.fresh_record((), rows),
             ring=record.fresh_record((history,), rows) if history else None,
             totals=record.fresh_totals(rows),
             guard_state=guard_state,
-            memory=Memory(
-                limit=limit.fresh_limit(rows.width),
+            memory=StabilizeMemory(
+                rate=rate.fresh_rate(),
+                rows=limit.fresh_rows(rows),
                 loss=loss_watch.fresh_watch(),
                 rollback=fresh_rollback(params) if keeps_snapshots else None,
-                restart_moments=jnp.zeros((), bool),
                 resumed_from=jnp.zeros((), jnp.int32),
+                spare_scalars=jnp.zeros(SPARE_SCALARS, jnp.float32),
             ),
         )
 
@@ -134,15 +133,12 @@ def stabilize(
         rows = Rows(updates, stacked)
         weights = _weights_of(rows, params)
         step = jnp.asarray(optax.safe_increment(state.steps_seen))
-        memory, guard_state = state.memory, state.guard_state
+        guard_state = state.guard_state
+        if np.shape(state.latest.limited)[-1] == rows.width:  # If not, the guard says why.
+            state = _for_rows(state, rows, rows_differ(state.manifest, rows, **about))
+            if not dry_run:
+                guard_state = _with_sound_moments(state, inner, rows, params)
 
-        if not dry_run:
-            mend = jnp.any(state.latest.nonfinite)
-            restart = jnp.broadcast_to(memory.restart_moments, (rows.width,))
-            renewed = moments.renew(
-                guard_state.inner_state, inner.init(params), rows, restart, mend
-            )
-            guard_state = guard_state._replace(inner_state=renewed)
         run_guard = functools.partial(guard.update, updates, guard_state, params, **extra_args)
         if any(is_large(leaf.value, leaf.layers) for leaf in rows.leaves):
             asked, guard_state, copy = with_copier(run_guard)
@@ -155,104 +151,87 @@ def stabilize(
                 raise ValueError("`inner` must return updates with the leaves of the gradients.")
             kept = moments.moments_by_leaf(guard_state.inner_state, rows)
             steps = list(map(LeafStep, weights, rows.values, asked_rows.values, kept))
-            dtype = state.latest.weight_norms.dtype
-            moved = measure_movement(steps, copy, rows.layers, dtype, axes, state.steps_seen)
-            moved = replicated(moved)
+            norms = guard_state.leaf_norms if is_euclidean else row_norms(rows, 2, axes, step)
+            norms = norms.astype(state.latest.weight_norms.dtype)
+            moved = replicated(measure_movement(steps, norms, copy, rows.layers, axes, step))
+            loss = None if loss is None else device_mean(loss, norms, axes)
 
         with jax.named_scope(scopes.JUDGE):
-            memory, course = _judge_run(memory, params, step, loss, guard_state)
+            memory = state.memory
+            if memory.rollback is not None:
+                memory = memory._replace(rollback=with_slope(memory.rollback, rows, weights, axes))
+            memory, course, level = judging.judge_run(memory, params, step, loss, guard_state)
             trains = ~guard_state.step_skipped & ~course.steers
             rollbacks = state.totals.rollbacks + (course.rolled_back_to > 0).astype(jnp.int32)
-            elements = _elements(rows, weights, axes)
-            max_ratios = bound.at(rows, state.steps_seen)
-            memory, allowed = _judge_rows(memory, moved, elements, max_ratios, trains)
-            least = memory.limit.least_sizes.astype(dtype)
-            tightened = limit.tighten(memory.limit, rollbacks)
-            memory = memory._replace(
-                limit=_choose(course.rolled_back_to > 0, tightened, memory.limit),
-                restart_moments=jnp.any(moved.bad_moments) | course.arrives,
-                resumed_from=jnp.zeros_like(memory.resumed_from),
+            left_whole = remembers_params(inner, guard_state.inner_state, rows)
+            situation = judging.Situation(
+                step=step,
+                loss=loss,
+                trust=judging.trust_in(guard_state),
+                roundings=judging.roundings_of(rows, weights),
+                max_ratios=bound.at(rows, state.steps_seen),
+                trains=trains,
+                has_factor=((rollbacks > 0) | (max_ratio is not None)) & (not left_whole),
+                factor=state.latest.rate_factor,
             )
+            memory, decision = judging.judge_step(memory, moved, situation, course, bool(dry_run))
 
         with jax.named_scope(scopes.RECORD):
-            rolled_back_to = jnp.maximum(course.rolled_back_to, state.memory.resumed_from)
-            latest = record.describe_step(
-                step, loss, moved, least, allowed, trains, memory.loss.diverged, rolled_back_to
+            latest = state.latest._replace(
+                step=step,
+                has_loss=jnp.asarray(loss is not None),
+                loss=jnp.zeros((), jnp.float32) if loss is None else loss,
+                diverged=memory.loss.diverged,
+                rolled_back_to=jnp.maximum(course.rolled_back_to, state.memory.resumed_from),
+                rate_factor=decision.factor,
+                peak_rate=jnp.fmax(state.latest.peak_rate, injected_rate(guard_state.inner_state)),
+                left_whole=jnp.asarray(left_whole),
+            )
+            latest = record.describe_rows(
+                latest, moved, memory.rows.least_sizes, decision.shares, decision.limits, trains
             )
             new_state = StabilizeState(
                 steps_seen=step,
-                manifest=describe(rows, previous=state.manifest),
+                manifest=write_manifest(rows, previous=state.manifest, **about),
                 latest=latest,
                 ring=record.add_to_ring(state.ring, latest),
-                totals=record.add_to_totals(state.totals, latest, rollbacks),
+                totals=record.add_to_totals(state.totals, latest, rollbacks, level),
                 guard_state=guard_state,
-                memory=memory,
+                memory=memory._replace(resumed_from=jnp.zeros_like(memory.resumed_from)),
             )
         if dry_run:
             return asked, new_state
         with jax.named_scope(scopes.ACT):
-            over = moved.update_norms > allowed
-            factors = jnp.where(over, allowed, 1) / jnp.where(over, moved.update_norms, 1)
-            return final_updates(asked_rows, factors, weights, memory.rollback, course), new_state
+            taken = final_updates(asked_rows, decision.shares, weights, memory.rollback, course)
+            return taken, new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _judge_run(
-    memory: Memory, params: Any, step: jax.Array, loss: jax.Array | None, guard_state: Any
-) -> tuple[Memory, Course]:
-    """Watches the loss, and lets the rollback act on what it shows."""
-    no, zero = jnp.zeros((), bool), jnp.zeros((), jnp.int32)
-    watched, reading = memory.loss, loss_watch.Reading(healthy=~no, doubtful=no)
-    if loss is not None:
-        watched, reading = loss_watch.watch(memory.loss, loss)
-    if memory.rollback is None:
-        return memory._replace(loss=watched), Course(no, zero, zero, no, no)
+def _is_auto(max_ratio: Any) -> bool:
+    return isinstance(max_ratio, str) and max_ratio == "auto"
 
-    # The losses of a probe are those of two different models, so the watch leaves them out.
-    watched = _choose(memory.rollback.probe_step == 0, watched, memory.loss)
-    skipped, streak = guard_state.step_skipped, guard_state.interventions.skip_streak
-    score = jnp.zeros((), jnp.float32) if loss is None else loss_watch.comparable(loss)
-    rollback, course = steer(
-        memory.rollback,
-        params,
-        step,
-        score=jnp.where(skipped, loss_watch.WORST, score),
-        loss=watched,
-        alarm=watched.diverged | reading.doubtful | (streak >= SKIPS_IN_A_ROW),
-        healthy=reading.healthy & ~skipped,
+
+@jax.named_scope(scopes.JUDGE)
+def _for_rows(state: StabilizeState, rows: Rows, renamed: jax.Array) -> StabilizeState:
+    """Forgets what is kept by position if that is of other rows, as after a rename."""
+    kept = state.memory.rows
+    is_unknown = renamed | (kept.sides[0, 0] == 0)
+    kept = judging.choose(is_unknown, limit.fresh_rows(rows), kept)
+    counts = {name: getattr(state.totals, name) for name in state.totals._fields[:3]}
+    counts = {name: jnp.where(renamed, 0, x) for name, x in counts.items()}
+    return state._replace(
+        totals=state.totals._replace(**counts), memory=state.memory._replace(rows=kept)
     )
-    watched = _choose(course.acquitted, loss_watch.after_new_data(watched), watched)
-    watched = _choose(course.arrives, loss_watch.after_rollback(watched), watched)
-    return memory._replace(loss=watched, rollback=rollback), course
 
 
-def _judge_rows(
-    memory: Memory, moved: Movement, elements: np.ndarray, max_ratios: jax.Array, trains: jax.Array
-) -> tuple[Memory, jax.Array]:
-    """Returns the largest norm that each row's update may have."""
-    learned = limit.set_least_sizes(memory.limit, moved.weight_norms, elements)
-    learned = limit.follow_pull(learned, moved.outward, trains)
-    sizes = jnp.fmax(moved.weight_norms, learned.least_sizes.astype(moved.weight_norms.dtype))
-    asked = (moved.update_norms / sizes).astype(jnp.float32)
-    learned, allowed = limit.hold_back(learned, asked, limit.in_force(learned, max_ratios), trains)
-    taken = jnp.where(trains, jnp.minimum(asked, allowed), 0)
-    learned = limit.follow_steps(learned, taken, calm=trains & ~memory.loss.diverged)
-    return memory._replace(limit=learned), allowed.astype(sizes.dtype) * sizes
-
-
-def _choose(condition: jax.Array, yes: Any, no: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-
-
-def _elements(rows: Rows, weights: list[jax.Array], axes: AxisName | None) -> np.ndarray:
-    """How many elements each row has, on all devices."""
-    counts = [1 if n is None else n for n in rows.layers]
-    sizes = [math.prod(leaf.shape[leaf.layers is not None :]) for leaf in rows.leaves]
-    elements = np.repeat(np.array(sizes, np.float32), counts)
-    for axis, split in Shards(weights, counts, axes).split.items():
-        elements = np.where(split, elements * jax.lax.axis_size(axis), elements)
-    return elements if elements.size else np.zeros(1, np.float32)
+@jax.named_scope(scopes.ACT)
+def _with_sound_moments(state: StabilizeState, inner: Any, rows: Rows, params: Any) -> Any:
+    """The guard's state, with fresh values where `inner` made a NaN or a rollback has ended."""
+    guard_state, fresh = state.guard_state, moments.fresh_state(inner, rows, params)
+    restart, mend = state.memory.rows.restart, jnp.any(state.latest.nonfinite)
+    renewed = moments.renew(guard_state.inner_state, fresh, rows, restart, mend)
+    return guard_state._replace(inner_state=renewed)
 
 
 def _weights_of(rows: Rows, params: Any) -> list[jax.Array]:
@@ -266,13 +245,13 @@ def _weights_of(rows: Rows, params: Any) -> list[jax.Array]:
     if wrong := [
         leaf.path
         for leaf in rows.leaves
-        if leaf.keys not in found or np.shape(found[leaf.keys]) != leaf.shape
+        if leaf.keys not in found or np.shape(contents(found[leaf.keys])) != leaf.shape
     ]:
         raise ValueError(
             f"`params` has no leaf of the gradient's shape at {list_paths(wrong)}. "
             "Pass the tree that you differentiate."
         )
-    return [jnp.asarray(found[leaf.keys]) for leaf in rows.leaves]
+    return [jnp.asarray(contents(found[leaf.keys])) for leaf in rows.leaves]
 
 
 def _check_state(state: Any, history: int, keeps_snapshots: bool) -> None:
@@ -283,6 +262,8 @@ def _check_state(state: Any, history: int, keeps_snapshots: bool) -> None:
         "To go on from a guard's state, use `tx.init(params)._replace(guard_state=state, "
         "steps_seen=state.steps_seen)`. That of `inner` belongs in `guard_state.inner_state`.",
     )
+    if is_outdated(state):
+        raise TypeError(HOW_TO_UPGRADE)
     length = 0 if state.ring is None else state.ring.step.shape[-1]
     if length != history:
         raise ValueError(

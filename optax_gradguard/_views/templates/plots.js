@@ -14,7 +14,7 @@ const LANES = {
   zeroed: ["zeroed", "skipped"],
   leafSkipped: ["leaf skipped", "skipped"],
   skipped: ["skipped", "skipped"],
-  limited: ["limited", "skipped"],
+  limited: ["scaled down", "skipped"],
   rollback: ["rollback", "line"],
   return: ["went back", "line"],
   restart: ["restart", "line"],
@@ -95,11 +95,11 @@ function addPanel(layout, name, values, place, height) {
   return `y${place + 2}`;
 }
 
-/* Loss, global norm and events */
+/* Loss, rate factor, global norm and events */
 
 function drawTimeline() {
   const normName = view.signal === "gradient" ? "global norm" : `${asText(view.signal)} norm`;
-  const curves = [["loss", view.loss], [normName, view.globalNorm]].filter(([, curve]) => curve?.x);
+  const curves = [["loss", view.loss], ["rate factor", view.rateFactor], [normName, view.globalNorm]].filter(([, curve]) => curve?.x);
   const lanes = Object.keys(LANES).filter((kind) => view.events[kind]?.length);
   byId("timeline").hidden = !curves.length && !lanes.length;
   if (!curves.length) curves.push([normName, view.globalNorm]);
@@ -113,6 +113,7 @@ function drawTimeline() {
     const yaxis = addPanel(layout, name, y, i, inner);
     traces.push({ ...line(x, y, name), name, yaxis });
 
+    if (curve === view.rateFactor) return;
     const bad = name === "loss" ? view.events.loss : view.events.nonfinite;
     const top = y.reduce((a, b) => Math.max(a, b), y[0] ?? 0);
     traces.push({ ...markers(bad, bad.map(() => top), "nonfinite", { symbol: "x", size: 8 }), ...hover("NaN or Inf"), yaxis });
