@@ -10,7 +10,8 @@ PUBLIC = {
         find_step_origin find_zero_origin flag_anomalous_norms grad_norms guard_anomalous_norms
         guard_model_state load_capture load_history metrics observe_nonfinite plots profile_call
         read_flagged read_history read_norms read_report read_reports read_stats resume_gently
-        select_by_path stabilize track_grad_norms track_grad_stats writers
+        select_by_path stabilize state_as_of track_grad_norms track_grad_stats upgrade_state
+        writers
     """,
     gg.metrics: """
         BaseProgressBar JSONProgressBar LossMetrics MetricsColumn MetricsHistogram MetricsTracker

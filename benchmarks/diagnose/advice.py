@@ -20,7 +20,7 @@ def follow(advice: str, setup: Setup) -> Setup | None:
 
     if says("schedule does not rise") and setup.schedule == "growing":
         changes["schedule"] = "constant"
-    elif match := says(r"lower the rate about ([\d,]+)-fold"):
+    elif match := says(r"lower the rate about ([\d,.]+)-fold"):
         changes["rate"] = setup.rate / float(match[1].replace(",", ""))
     if says("epsilon is far below") and setup.eps > 1e-8:
         changes["eps"] = 1e-8

@@ -13,8 +13,9 @@ import numpy as np
 import optax
 from sklearn.datasets import load_diabetes, load_digits
 
+from benchmarks.rescue import healthy, problem, small
 from benchmarks.rescue.models import forward, mlp
-from benchmarks.rescue.workloads import WORKLOADS, Workload
+from benchmarks.rescue.problem import Problem
 from examples import char_transformer as chars
 
 STEPS = 400
@@ -24,7 +25,7 @@ Loss = Callable[[Any, jax.Array, jax.Array, jax.Array], jax.Array]
 """Takes the params, the inputs, the targets and the step, which is 0 on held-out data."""
 
 
-def _workload(make_model: Any, loss: Loss, x: np.ndarray, y: np.ndarray) -> Workload:
+def _workload(make_model: Any, loss: Loss, x: np.ndarray, y: np.ndarray) -> Problem:
     order = np.random.default_rng(0).permutation(len(x))
     x, y, cut = jnp.asarray(x[order], jnp.float32), jnp.asarray(y[order]), len(x) * 3 // 4
 
@@ -32,7 +33,7 @@ def _workload(make_model: Any, loss: Loss, x: np.ndarray, y: np.ndarray) -> Work
         batch = jax.random.randint(key, (32,), 0, cut)
         return loss(params, x[batch], y[batch], step + 1)
 
-    return Workload(make_model, (train_loss,), lambda p: loss(p, x[cut:], y[cut:], jnp.int32(0)))
+    return Problem(make_model, (train_loss,), lambda p: loss(p, x[cut:], y[cut:], jnp.int32(0)))
 
 
 def _since(slip: str, step: jax.Array) -> jax.Array:
@@ -43,7 +44,7 @@ def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
-def classifier(slip: str | None) -> Workload:
+def classifier(slip: str | None) -> Problem:
     """A ReLU network on the digits."""
     pixels, labels = load_digits(return_X_y=True)
 
@@ -78,7 +79,7 @@ def classifier(slip: str | None) -> Workload:
     return _workload(make_model, loss, pixels, labels)
 
 
-def regressor(slip: str | None) -> Workload:
+def regressor(slip: str | None) -> Problem:
     """A ReLU network on the diabetes data, standardised."""
     x, y = load_diabetes(return_X_y=True)
 
@@ -99,7 +100,7 @@ def regressor(slip: str | None) -> Workload:
     return _workload(lambda key: mlp(key, 10, 16, 16, 1), loss, x / x.std(0), y)
 
 
-def autoencoder(slip: str | None) -> Workload:
+def autoencoder(slip: str | None) -> Problem:
     """Compresses the digits to 8 numbers."""
     pixels = load_digits().data / 16
 
@@ -130,7 +131,7 @@ def autoencoder(slip: str | None) -> Workload:
     return _workload(make_model, loss, pixels, np.zeros(len(pixels)))
 
 
-def attention(slip: str | None) -> Workload:
+def attention(slip: str | None) -> Problem:
     """One attention layer over the rows of a digit. Two of its biases can get no gradient."""
     pixels, labels = load_digits(return_X_y=True)
     shapes = {"embed": (8, 24), "query": (24, 24), "key": (24, 24), "value": (24, 24)}
@@ -163,7 +164,7 @@ def attention(slip: str | None) -> Workload:
     return _workload(make_model, loss, pixels, labels)
 
 
-def embeddings(slip: str | None) -> Workload:
+def embeddings(slip: str | None) -> Problem:
     """Predicts a character from the two before it. A batch touches few of the table's rows."""
     windows = chars.sample_windows(chars.load_text()[0], (8000,), seed=0)[:, :3]
 
@@ -178,7 +179,7 @@ def embeddings(slip: str | None) -> Workload:
     return _workload(make_model, loss, windows[:, :2], windows[:, 2])
 
 
-def density(slip: str | None) -> Workload:
+def density(slip: str | None) -> Problem:
     """A Gaussian for one pixel, given the others, in units that make its loss negative."""
     pixels = load_digits().data / 16
 
@@ -195,8 +196,41 @@ def density(slip: str | None) -> Workload:
 _OURS = (classifier, regressor, autoencoder, attention, embeddings, density)
 
 
+def _lora() -> Problem:
+    """Adapts a trained classifier to transposed images, through factors of rank 4."""
+    base, adam = problem.classifier(), optax.adam(3e-3)
+
+    def pretrain(carry: Any, key: jax.Array) -> Any:
+        updates, state = adam.update(jax.grad(base.losses[0])(carry[0], key, 0), carry[1])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    net = base.make_model(jax.random.key(0))
+    keys = jax.random.split(jax.random.key(0), STEPS)
+    net = jax.lax.scan(pretrain, (net, adam.init(net)), keys)[0][0]
+    frozen = [*net["hidden"], net["head"]]
+
+    def make_factors(key: jax.Array) -> Any:
+        shapes = [layer["w"].shape for layer in frozen]
+        return [
+            {"a": jax.random.normal(key, (m, 4)) / m**0.5, "b": jnp.zeros((4, n))}
+            for key, (m, n) in zip(jax.random.split(key, 3), shapes, strict=True)
+        ]
+
+    def loss(factors: Any, batch: jax.Array) -> jax.Array:
+        layers = [x | {"w": x["w"] + f["a"] @ f["b"]} for x, f in zip(frozen, factors, strict=True)]
+        return problem.classify(
+            {"hidden": layers[:-1], "head": layers[-1]}, healthy.transposed(batch)
+        )
+
+    return problem.supervised(make_factors, loss, problem.digits())
+
+
+_SHARED = small.TUNING | small.SET_ASIDE | healthy.TUNING
+_SHARED |= {"LoRA": _lora, "new data": healthy.TUNING["new data halfway"]}
+
+
 @functools.cache
-def build(model: str, slip: str | None) -> Workload:
+def build(model: str, slip: str | None) -> Problem:
     """One of the models above, or one of the rescue benchmark's."""
     ours = {function.__name__: function for function in _OURS}
-    return ours[model](slip) if model in ours else WORKLOADS[model]()
+    return ours[model](slip) if model in ours else _SHARED[model]()

@@ -169,7 +169,7 @@ def _gan() -> Problem:
     return Problem(make_model, (generator_loss, critic_loss), energy_distance, adamw)
 
 
-def _transposed(batch: jax.Array) -> jax.Array:
+def transposed(batch: jax.Array) -> jax.Array:
     return batch[:, np.append(np.arange(64).reshape(8, 8).T, 64)]
 
 
@@ -179,9 +179,9 @@ def _new_data() -> Problem:
 
     def loss(net: Any, key: jax.Array, step: jax.Array) -> jax.Array:
         batch = draw(train, key)
-        return classify(net, jnp.where(step < base.steps // 2, batch, _transposed(batch)))
+        return classify(net, jnp.where(step < base.steps // 2, batch, transposed(batch)))
 
-    return Problem(base.make_model, (loss,), lambda net: classify(net, _transposed(held_out)))
+    return Problem(base.make_model, (loss,), lambda net: classify(net, transposed(held_out)))
 
 
 def _resume() -> Problem:

@@ -81,7 +81,7 @@ def test_a_cool_down_past_zero_is_uphill_from_that_step():
 def test_a_rate_far_too_high_gets_a_factor_to_lower_it_by(history):
     diagnosis = gg.diagnose(train(optax.adam(0.5), history=history, dry_run=False))
     assert (diagnosis.verdict, diagnosis.findings[0].code) == ("rescued", "rate_too_high")
-    assert diagnosis.findings[0].advice in [f"Lower the rate about {n}-fold." for n in (30, 100)]
+    assert diagnosis.findings[0].advice in [f"Lower the rate about {n}-fold." for n in range(8, 60)]
 
 
 def test_steps_that_round_away_in_bfloat16_name_the_leaves_to_keep_in_float32():

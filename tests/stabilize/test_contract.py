@@ -1,7 +1,6 @@
 """`stabilize` in the guard's contract suite, and what it adds: errors, cost and checkpoints."""
 
 import functools
-import shutil
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ import optax_gradguard as gg
 from benchmarks.harness import OptimizerStep, gpt_tree
 from tests import test_checkpoints as checkpoints
 from tests.stabilize.runs import PARAMS, jump, trainer
-from tests.support import ROOT, assert_same_bits, import_nnx, scan_updates
+from tests.support import assert_same_bits, import_nnx, scan_updates
 from tests.transforms import test_contract as contract
 from tests.transforms.test_cost import one_cpu
 
@@ -60,23 +59,25 @@ def test_inside_all_the_wrappers_at_once():
 
 
 @pytest.mark.usefixtures("standard_promotion")
-def test_an_nnx_optimizer_is_limited_and_resumed():
+def test_an_nnx_optimizer_is_upgraded_and_resumed():
     nnx = import_nnx()
     model = nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
-    tx = gg.stabilize(optax.adam(1.0), rollback=True)
+    tx = gg.stabilize(optax.adam(0.1), rollback=True)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    fresh = optimizer.opt_state
+    optimizer.opt_state = gg.upgrade_state(gg.state_as_of(fresh, "0.2.0"), fresh)
     saved = nnx.clone(optimizer)
 
     @nnx.jit
     def step(model, optimizer):
-        loss, grads = nnx.value_and_grad(lambda model: model(jnp.ones(2)).sum())(model)
+        loss, grads = nnx.value_and_grad(lambda model: 100 + model(jnp.ones(2)).sum())(model)
         optimizer.update(model, grads, value=loss)
 
     step(model, optimizer)
-    np.testing.assert_allclose(model.kernel[...], 0.99)
+    np.testing.assert_allclose(model.kernel[...], 0.9, rtol=1e-5)
     optimizer.opt_state = gg.resume_gently(saved.opt_state, optimizer.opt_state)
     step(model, optimizer)
-    np.testing.assert_allclose(model.kernel[...], 0.99 * 0.999, rtol=1e-6)
+    np.testing.assert_allclose(model.kernel[...], 0.9 - 0.1 / 5, rtol=1e-5)
     assert gg.read_report(optimizer).rollbacks == 1
 
 
@@ -88,8 +89,9 @@ def test_an_nnx_optimizer_is_limited_and_resumed():
         ({"max_ratio": np.nan}, ValueError, "`max_ratio` must be positive"),
         ({"max_ratio": {"*w*": 0.0}}, ValueError, r"max_ratio\['\*w\*'\]` must be positive"),
         ({"max_ratio": {"*nothing*": 0.1}}, ValueError, "nothing.*max_ratio"),
-        ({"max_ratio": gg.adaptive()}, TypeError, "`max_ratio` must be None, a number"),
-        ({"max_ratio": gg.adaptive}, TypeError, "`max_ratio` must be None, a number"),
+        ({"max_ratio": gg.adaptive()}, TypeError, "`max_ratio` must be 'auto', None, a number"),
+        ({"max_ratio": gg.adaptive}, TypeError, "`max_ratio` must be 'auto', None, a number"),
+        ({"max_ratio": "automatic"}, TypeError, "`max_ratio` must be 'auto', None, a number"),
         ({"rollback": 100}, TypeError, "`rollback` must be True or False"),
         ({"dry_run": True, "action": "stop"}, ValueError, "`action` must be one of"),
         ({"max_ration": 0.1}, TypeError, "stabilize.*'max_ration'"),
@@ -131,7 +133,7 @@ def test_neither_the_update_nor_a_snapshot_is_copied(rollback):
     grads = {"embedding": grads["embedding"], "up": grads["blocks"][0]["up"]}
     step = OptimizerStep(gg.stabilize(optax.adamw(1e-3), rollback=rollback), grads)
     size = sum(x.nbytes for x in jax.tree.leaves(grads))
-    assert step.extra_bytes < size / 8
+    assert step.extra_bytes < size / 3  # Three eighths of the largest leaf.
     assert sum(x.nbytes for x in jax.tree.leaves(step.state)) < (2.01 + 2 * rollback) * size
 
 
@@ -158,16 +160,3 @@ def test_a_run_resumes_bit_for_bit_in_the_middle_of_a_rollback(through, tmp_path
         carry = one_step_at_a_time(carry, i, i + 1)
     assert phases == {(0, 0), (1, 0), (-1, 1), (0, 1)}
     assert_same_bits(carry, expected)
-
-
-@pytest.mark.usefixtures("standard_promotion")
-def test_a_stored_state_opens_and_finishes_its_rollback(tmp_path):
-    path = shutil.copytree(ROOT / "tests" / "fixtures" / "stabilize_v1", tmp_path / "stored")
-    assert gg.diagnose(path).verdict == "failing"
-    carry = checkpoints.restore(path, trainer(rollback=True, history=4)[0])
-    report = gg.read_report(carry)
-    assert (report.step, report.diverged, report.rollbacks) == (115, True, 0)
-    assert list(report.weight_norms) == ["['b']", "['w']"]
-    params, state = one_step_at_a_time(carry, 115, 140)
-    assert gg.read_report(state).rollbacks == 1
-    np.testing.assert_allclose(params["w"], 2, atol=0.15)

@@ -1,4 +1,4 @@
-"""The limit on the update, the record of it, and what `inner` may not do to the params."""
+"""The limits on single leaves, the record of the updates, and what `inner` may not do to the params."""
 
 import jax
 import jax.numpy as jnp
@@ -25,17 +25,17 @@ def fit(tx, loss_fn, params, steps):
 def test_a_leaf_over_the_limit_is_scaled_and_the_others_are_left_alone():
     params = arrays(far=[3, 4], near=[3, 4], small=[0.02] * 4, zero=[0] * 16)
     grads = arrays(far=[0, 10], near=[0.03, 0], small=[1, -1, 1, -1], zero=[1] * 16)
-    updates, state = first_update(gg.stabilize(optax.sgd(1.0)), grads, params)
+    updates, state = first_update(gg.stabilize(optax.sgd(1.0), max_ratio=0.01), grads, params)
     assert_same_bits(updates["near"], -grads["near"])
     np.testing.assert_allclose(updates["far"], [0, -0.05], rtol=1e-5)
-    # Small weights count as 0.1, and 16 zeros as a fresh matrix of 4 by 4, whose weights are 0.5.
-    np.testing.assert_allclose(updates["small"], -0.001 * grads["small"], rtol=1e-5)
+    np.testing.assert_allclose(updates["small"], -0.0002 * grads["small"], rtol=1e-5)
+    # 16 zeros count as a fresh matrix of 4 by 4, whose weights are 0.5.
     np.testing.assert_allclose(updates["zero"], [-0.005] * 16, rtol=1e-5)
     report = gg.read_report(state)
     assert list(report.limited) == ["['far']", "['small']", "['zero']"]
     assert report.limited["['far']"] == pytest.approx(2)
     assert [*report.weight_norms.values()] == pytest.approx([5, 5, 0.04, 0])
-    assert [*report.update_ratios.values()] == pytest.approx([0.01, 0.006, 0.05, 0.01])
+    assert [*report.update_ratios.values()] == pytest.approx([0.01, 0.006, 0.01, 0.01])
 
 
 def test_the_limit_is_a_number_a_schedule_or_none_for_each_pattern_and_layer():
@@ -45,9 +45,7 @@ def test_the_limit_is_a_number_a_schedule_or_none_for_each_pattern_and_layer():
     moved, _, _ = scan_updates(
         tx, params, jax.tree.map(lambda x: 1 + 0 * jnp.stack([x, x]), params)
     )
-    # The second step of a leaf that is far over its limit is a little shorter.
-    shorter = (1 + 1 / 300) ** -0.5
-    expected = [0.9 * (1 - 0.1 * shorter), 0.8 * (1 - 0.4 * shorter), -1, -1]
+    expected = [0.9 * 0.9, 0.8 * 0.6, -1, -1]
     assert [float(moved[name][0]) for name in "abcd"] == pytest.approx(expected, rel=1e-5)
     assert moved["layers"][:, 0].tolist() == pytest.approx([0.25, 3])
 
@@ -81,11 +79,10 @@ def test_weights_that_have_far_to_go_get_there():
     assert loss_fn(params) < 1e-5 * loss_fn(optax.tree.zeros_like(params))
 
 
-def test_a_leaf_that_stays_far_over_its_limit_slows_down():
-    signs = jnp.array([1.0, -1.0] * 451)[:, None]
-    tx, grads = gg.stabilize(optax.sgd(1.0)), {"far": signs, "near": 0.02 * signs}
-    _, state, _ = scan_updates(tx, arrays(far=[1], near=[1]), grads)
-    assert state.latest.update_ratios.tolist() == pytest.approx([0.005, 0.01], rel=0.01)
+def test_a_number_is_a_hard_limit_even_on_a_leaf_that_has_far_to_go():
+    tx = gg.stabilize(optax.sgd(1.0), max_ratio=0.01)
+    params, _, _ = fit(tx, lambda w: jnp.sum((w - 1e4) ** 2), jnp.ones(2), 100)
+    np.testing.assert_allclose(params, 1.01**100, rtol=1e-4)
 
 
 def test_the_record_shows_updates_that_go_uphill_or_are_rounded_away():
@@ -102,13 +99,14 @@ def test_the_record_shows_updates_that_go_uphill_or_are_rounded_away():
 
 @pytest.mark.parametrize("stacked", [None, "*"], ids=["whole", "stacked"])
 def test_one_element_of_a_large_leaf_is_not_missed(stacked):
-    """Only the first columns of such a leaf are sampled, and each fault is in the last."""
-
     def update(grads, state, params, *, extra, moment):
         return {"w": extra - jnp.sqrt(grads["w"])}, {"w": state["w"] + moment}
 
     inner = optax.GradientTransformationExtraArgs(optax.tree.zeros_like, update)
-    tx, shape = gg.stabilize(inner, stacked=stacked, on_nonfinite="flag"), (2, 128, 256)
+    tx, shape = (
+        gg.stabilize(inner, max_ratio=0.01, stacked=stacked, on_nonfinite="flag"),
+        (2, 128, 256),
+    )
     params = {"w": jnp.asarray(np.random.default_rng(0).normal(size=shape), jnp.float32)}
     zeros, step = jnp.zeros(shape), jax.jit(tx.update)
     size = np.linalg.norm(params["w"][-1] if stacked else params["w"])
@@ -130,13 +128,13 @@ def test_one_element_of_a_large_leaf_is_not_missed(stacked):
     for extra in (1e3, 1e30):
         updates, state = run(extra)
         assert np.linalg.norm(updates[-1]) == pytest.approx(0.01 * size, rel=1e-3)
-        assert state.latest.limited.tolist() == only_last
+        assert state.latest.limited[-1]
     for fault in ({"extra": np.nan}, {"extra": -np.inf}, {"moment": np.inf}):
         updates, state = run(**fault)
         assert all_finite(updates)
         assert updates[0, 0, 0] == pytest.approx(-1e-3)
         assert state.latest.nonfinite.tolist() == only_last
-        assert bool(state.memory.restart_moments) == ("moment" in fault)
+        assert state.memory.rows.restart.tolist() == [x and "moment" in fault for x in only_last]
 
 
 def test_sam_at_a_gradient_of_zero_leaves_the_params_finite():
@@ -178,6 +176,27 @@ def test_an_infinite_moment_is_reported_and_does_not_freeze_its_leaf(inner):
     assert {int(x) for _, x in optax.tree.get_all_with_path(state, "count")} == {6}
 
 
+def test_fresh_moments_late_in_a_run_touch_one_leaf_and_make_no_step_jump():
+    grads = arrays(
+        **dict(zip("ab", np.random.default_rng(0).normal(size=(2, 2300, 50)), strict=True))
+    )
+    tx, params = gg.stabilize(optax.adam(1e-3)), arrays(a=[0] * 50, b=[0] * 50)
+    params, state, _ = scan_updates(tx, params, jax.tree.map(lambda x: x[:2000], grads))
+    nu = optax.tree.get(state, "nu")
+    spoiled = optax.tree.set(state, nu=nu | {"b": nu["b"].at[0].set(jnp.inf)})
+
+    def steps_from(state):
+        rest = jax.tree.map(lambda x: x[2000:], grads)
+        _, state, seen = scan_updates(tx, params, rest, state, lambda state: state.latest)
+        assert all_finite(state.guard_state.inner_state)
+        return np.asarray(seen.update_ratios * seen.weight_norms)
+
+    clean, mended = steps_from(state), steps_from(spoiled)
+    np.testing.assert_allclose(mended[:, 0], clean[:, 0], rtol=1e-5)
+    assert mended[:, 1].max() < 1.1 * clean[:, 1].max()
+    assert mended[:, 1].mean() > 0.8 * clean[:, 1].mean()
+
+
 def test_a_learned_scalar_that_turns_nan_is_mended():
     def update(grads, rate, params=None):
         rate = rate * jnp.sqrt(grads["w"][0])
@@ -192,7 +211,9 @@ def test_a_learned_scalar_that_turns_nan_is_mended():
 def test_a_dry_run_records_everything_and_changes_nothing():
     params, grads = arrays(a=[1], b=[1]), arrays(a=[[1], [1e6], [1]], b=[[1], [1], [np.nan]])
     sgd = optax.sgd(1.0, momentum=0.5)
-    tx = gg.stabilize(sgd, dry_run=True, rollback=True, max_global_norm=0.1, history=3)
+    tx = gg.stabilize(
+        sgd, max_ratio=0.01, dry_run=True, rollback=True, max_global_norm=0.1, history=3
+    )
     ours, state, _ = scan_updates(tx, params, grads)
     for name, expected in scan_updates(sgd, params, grads)[0].items():
         np.testing.assert_array_equal(ours[name], expected)
@@ -212,7 +233,7 @@ def test_leaves_of_every_kind(x64):
         "integer": jnp.arange(2),
         "scalar": jnp.float64(2),
     }
-    tx = gg.stabilize(optax.scale(1), rollback=True)
+    tx = gg.stabilize(optax.scale(1), max_ratio=0.01, rollback=True)
     updates, state = first_update(tx, params)
     assert updates["complex"][0] == pytest.approx(0.03 + 0.04j)
     assert updates["scalar"] == pytest.approx(0.02)

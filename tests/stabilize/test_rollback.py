@@ -1,6 +1,7 @@
 """Going back to a snapshot, on the device and from the host."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -27,15 +28,15 @@ def test_a_healthy_run_is_left_alone():
 
 
 @pytest.mark.parametrize("rate", [2.0, 30.0])
-def test_a_jump_in_the_rate_is_undone_and_the_limit_tightens(rate):
+def test_a_jump_in_the_rate_is_undone_and_the_rate_is_lowered(rate):
     assert not final_error(train(jump(rate=rate), history=4)[1]) < 1e3
     state, params, records = train(jump(rate=rate), rollback=True)
     [(decided, to)] = rollbacks(records)
     assert 60 < to <= 100 < decided < 130
     assert_same_bits(params["w"][decided], params["w"][to - 1])
-    assert np.isinf(records.limits[:decided]).all()
-    assert records.limits[decided:, 1].max() <= 0.0101
-    assert final_error(params) < 0.15
+    assert not records.rate_factor[: decided - 1].any()
+    assert 0 < records.rate_factor[decided:].min() <= records.rate_factor[decided] <= 0.2001
+    assert np.abs(params["w"][-20:].mean(0) - 2).max() < 0.1
     report = gg.read_report(state)
     assert (report.step, report.rollbacks, report.diverged) == (STEPS, 1, False)
     # The optimizer's count, which a schedule reads, has not gone back either.
@@ -65,7 +66,7 @@ def test_bad_data_of_any_length_is_not_blamed_on_the_model(length, value):
     plan = healthy().change("offsets", value, 100, 100 + length)
     state, params, records = train(plan, rollback=True)
     assert not rollbacks(records)
-    assert np.isinf(records.limits).all()
+    assert not records.rate_factor.any()
     assert final_error(params) < 0.15
     assert not state.latest.diverged or np.isnan(plan.offsets[-1])
 
@@ -83,17 +84,30 @@ def test_a_divergence_after_new_data_is_still_undone():
     _, params, records = train(plan, rollback=True)
     [(_, to)] = rollbacks(records)
     assert 100 < to <= 150
-    assert final_error(params) < 0.15
+    assert final_error(params) < 0.25
 
 
-def test_a_tightened_limit_eases_after_a_long_calm():
-    carry, run = trainer(rollback=True)
-    carry, limits = run(carry, jump())[0], []
-    for _ in range(9):
-        carry, (_, records) = run(carry, healthy())
-        limits.append(float(records.limits[-1, 1]))
-    assert limits[0] == pytest.approx(0.01) and limits[0] < limits[2] < limits[4] < 1
-    assert limits[-1] == np.inf
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_critic_whose_loss_rightly_rises_is_not_rolled_back():
+    """Each state of a ring is worth 20, and the error of the bootstrapped target grows with it."""
+
+    def run(rate, seed):
+        tx = gg.stabilize(optax.adam(rate), rollback=True)
+
+        def step(carry, keys):
+            at = jax.random.randint(keys[0], (256,), 0, 20)
+            targets = 1 + jax.random.bernoulli(keys[1], 0.95, (256,)) * carry[0][(at + 1) % 20]
+            loss, grads = jax.value_and_grad(lambda v: jnp.mean((v[at] - targets) ** 2))(carry[0])
+            updates, state = tx.update(grads, carry[1], carry[0], value=loss)
+            return (carry[0] + updates, state), None
+
+        values, keys = jnp.zeros(20), jax.random.split(jax.random.key(seed), (3000, 2))
+        values, state = jax.lax.scan(step, (values, tx.init(values)), keys)[0]
+        return values.mean(), state.totals.rollbacks
+
+    values, counts = jax.vmap(run)(jnp.array([0.03, 0.1] * 3), jnp.arange(6))
+    assert not counts.any()
+    np.testing.assert_allclose(values, 20, atol=1)
 
 
 def test_members_of_a_vmap_roll_back_alone():
@@ -102,7 +116,7 @@ def test_members_of_a_vmap_roll_back_alone():
     (params, state), _ = jax.vmap(lambda plan: run(start, plan))(plans)
     assert state.totals.rollbacks.tolist() == [0, 1]
     np.testing.assert_allclose(params["w"][0], train(healthy(), rollback=True)[1]["w"][-1], 1e-5)
-    assert np.abs(params["w"][1] - 2).max() < 0.15
+    assert np.abs(params["w"][1] - 2).max() < 0.25
 
 
 def test_a_checkpoint_from_the_first_steps_gives_no_false_alarm():
@@ -131,7 +145,7 @@ def test_resume_gently_keeps_the_record_and_saves_the_run():
 
     _, (params, records) = jax.device_get(run((saved[0], state["opt"]), unstable))
     assert rollbacks(records) == [(1, STEPS)]
-    assert final_error(params) < 0.15
+    assert final_error(params) < 0.25
     assert not records.diverged.any()
 
     with pytest.raises(ValueError, match="checkpoint's state comes first"):

@@ -34,7 +34,7 @@ _WITHOUT_LOSS = 2.0
 # A noisy loss meets one prediction to within this share by chance, but hardly four in a row.
 _TOLERANCE, _CONVINCING = 0.15, 4
 _EARNED, _LOST = math.log(2), math.log(1.5)
-# What a rollback divides the factor by. It must be above the level of release.
+# What a rollback divides the factor by. Much less, and a run needs several to be saved.
 _AFTER_ROLLBACK = 5.0
 # Loads are kept under this, so that their means and inverses stay finite.
 _MOST_LOAD = 1e12
@@ -82,11 +82,11 @@ def set_pace(
     lasting = jnp.where(is_early, recent / headroom, lasting)
 
     band = _SHALLOW_BAND + depth * (_DEEP_BAND - _SHALLOW_BAND)
-    settled = jnp.minimum(age(memory.steps), _MOST_SETTLED) * (_WITHOUT_LOSS if loss is None else 1)
-    held = jnp.where(memory.held_load > _RELEASE * band, memory.held_load, 0)
     band = jnp.where(has_jumped, 1, band)
+    settled = jnp.minimum(age(memory.steps), _MOST_SETTLED) * (_WITHOUT_LOSS if loss is None else 1)
+    held = jnp.where(memory.held_load > 1, memory.held_load, 0)
     is_high = (held > 0) | (recent / headroom > band * jnp.where(old.is_lowered, _RELEASE, 1))
-    lasts = is_high & ~is_early & ((held > 0) | (lasting > _RELEASE * band))
+    lasts = is_high & ~is_early & ((held > 0) | (lasting > jnp.maximum(_RELEASE * band, 1)))
     held = jnp.where(lasts, jnp.maximum(held, settled * lasting), held)
     factor = 1 / jnp.where(is_high, jnp.maximum(held, settled * recent / headroom), 1)
 
