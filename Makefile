@@ -50,8 +50,9 @@ bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.stabilize_cost
 
-bench-rescue: $(VENV)/has-bench
-	$(BIN)/python -m benchmarks.rescue
+# Outcomes are kept in out/rescue. Ours are made again, and the peers' only if they are missing.
+bench-rescue: $(VENV)/has-rescue
+	$(BIN)/python -m benchmarks.rescue --again stabilize 'with rollback'
 
 bench-diagnose: $(VENV)/has-bench
 	rm -rf out/diagnose

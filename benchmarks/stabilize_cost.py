@@ -83,6 +83,19 @@ def optimizer_steps(tree: dict[str, int], rounds: int) -> None:
     print(markdown_table(["", "Step", "Temporary", "State", "Compile"], rows), flush=True)
 
 
+def many_leaves() -> None:
+    """Prints how the time to compile grows with the number of leaves."""
+    rows = []
+    for blocks in (42, 125, 417):
+        grads, seconds = gpt_tree(blocks, width=8, vocabulary=16), []
+        for name in (BARE, "stabilize"):
+            jax.clear_caches()
+            seconds.append(OptimizerStep(_with_falling_loss(VARIANTS[name]), grads).compile_seconds)
+        leaves = len(jax.tree.leaves(grads))
+        rows.append([leaves, f"{seconds[0]:.1f} s", f"{seconds[1] / seconds[0]:.1f}"])
+    print(markdown_table(["Leaves", f"Compile, {BARE}", "stabilize, to that"], rows), flush=True)
+
+
 def training_steps(rounds: int) -> None:
     """Prints the time of a whole training step of the demo's model."""
     batch = jnp.asarray(char_transformer.sample_windows(char_transformer.load_text()[0], (32,), 0))
@@ -118,6 +131,7 @@ def main() -> None:
     parts = {
         "big": lambda: optimizer_steps(BIG, rounds=5),
         "many": lambda: optimizer_steps(MANY, rounds=10),
+        "leaves": many_leaves,
         "train": lambda: training_steps(rounds=30),
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -57,6 +57,15 @@ class CharTransformer(eqx.Module):
         return jax.vmap(self.head)(jax.vmap(self.norm)(x))
 
 
+def with_small_weights(model: CharTransformer, key: jax.Array) -> CharTransformer:
+    """GPT-2's start: matrices with a deviation of 0.02."""
+    leaves, structure = jax.tree.flatten(model)
+    return structure.unflatten(
+        0.02 * jax.random.normal(key, x.shape) if eqx.is_array(x) and x.ndim == 2 else x
+        for key, x in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
+    )
+
+
 def loss_fn(model: CharTransformer, batch: jax.Array) -> jax.Array:
     """The mean cross-entropy of a batch of windows, in nats for each character."""
     logits = jax.vmap(model)(batch[:, :-1])

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from char_transformer import CharTransformer, load_text, sample_windows
+from char_transformer import CharTransformer, load_text, sample_windows, with_small_weights
 
 import optax_gradguard as gg
 from optax_gradguard.__main__ import main as command_line
@@ -38,7 +38,7 @@ def train_step(tx: Any, model: Any, opt_state: Any, batch: Any) -> Any:
 
 def train(name: str, tx: Any, batches: np.ndarray, held_out: Any, log: Path | None = None) -> Any:
     """Returns the model, the optimizer's state, and the held-out loss at each third of the run."""
-    model = CharTransformer(jax.random.key(0))
+    model = with_small_weights(CharTransformer(jax.random.key(0)), jax.random.key(1))
     opt_state = tx.init(eqx.filter(model, eqx.is_inexact_array))
     steps, losses = len(batches), {}
     with (
@@ -74,7 +74,9 @@ def main() -> None:
     batches[bad_step - 1, 0] = 0
 
     def adamw(rate: float) -> Any:
-        return optax.adamw(optax.warmup_cosine_decay_schedule(0, rate, 20, args.steps))
+        schedule = optax.warmup_cosine_decay_schedule(0, rate, 20, args.steps)
+        # With the rate in the state, the advice can name the one to use.
+        return optax.inject_hyperparams(optax.adamw)(schedule)
 
     def clipped(rate: float) -> Any:
         return optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), adamw(rate)), 10)

@@ -36,7 +36,7 @@ state = TrainState.create(
     apply_fn=Model().apply,
     params=Model().init(jax.random.key(0), batches[0])["params"],
     # Each of the three layers is measured, named and clipped alone.
-    tx=gg.guard_anomalous_norms(optax.adamw(1e-2), stacked="['blocks']*"),
+    tx=gg.stabilize(optax.adamw(1e-2), stacked="['blocks']*"),
 )
 
 
@@ -45,7 +45,11 @@ def train_step(state: TrainState, x: jax.Array) -> TrainState:
     def loss_fn(params: Any) -> jax.Array:
         return jnp.mean((state.apply_fn({"params": params}, x) - x.sum(1)) ** 2)
 
-    return state.apply_gradients(grads=jax.grad(loss_fn)(state.params))
+    # `state.apply_gradients` cannot pass the loss on, so its three lines are written out.
+    loss, grads = jax.value_and_grad(loss_fn)(state.params)
+    updates, opt_state = state.tx.update(grads, state.opt_state, state.params, value=loss)
+    params = optax.apply_updates(state.params, updates)
+    return state.replace(step=state.step + 1, params=params, opt_state=opt_state)
 
 
 for x in batches.at[9, 0, 0].set(jnp.nan):  # One bad value, injected at step 10.

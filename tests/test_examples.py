@@ -28,6 +28,7 @@ def test_the_demo_is_saved_where_clipping_fails(tmp_path, monkeypatch, capsys):
     assert ours < 1.05 * tuned
     assert clipped > 1.15 * tuned
     assert "skipped" in printed
+    assert re.search(r"train at 0.00\d+, not 0.3", printed)
     assert "is_text.sum(1)" in printed
     history = gg.load_history(tmp_path / "demo.jsonl")
     assert history.steps[history.skipped].tolist() == [70]
@@ -49,6 +50,7 @@ def test_linen_names_each_scanned_layer():
     assert report.first_nonfinite["['blocks']['Dense_0']['kernel'][2]"] == 10
     assert (report.total_skips, len(report.norms)) == (1, 8)
     assert all_finite(state.params)
+    assert (state.step, state.opt_state.latest.has_loss) == (20, True)
 
 
 def test_nnx_paths_have_no_value_at_the_end():

@@ -226,7 +226,15 @@ def _lora() -> Problem:
 
 
 _SHARED = small.TUNING | small.SET_ASIDE | healthy.TUNING
-_SHARED |= {"LoRA": _lora, "new data": healthy.TUNING["new data halfway"]}
+_SHARED |= {
+    "LoRA": _lora,
+    "new data": healthy.TUNING["new data halfway"],
+    "linear regression": healthy.regression,
+    "MLP regression": lambda: healthy.regression(32, 32, offset=350),
+    "transformer": lambda: small.on_characters(
+        lambda key: chars.CharTransformer(key, 32), chars.loss_fn, batch=8
+    ),
+}
 
 
 @functools.cache

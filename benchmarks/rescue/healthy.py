@@ -92,7 +92,7 @@ def _temporal_difference(make_model: Any, values: Any, **options: Any) -> Proble
     return Problem(make_model, (loss,), error, optax.adam, **options)
 
 
-def _regression(*hidden: int, scale: float = 1, **options: Any) -> Problem:
+def regression(*hidden: int, scale: float = 1, offset: float = 0, **options: Any) -> Problem:
     """The features have a norm of 1 and the targets are raw, so linear weights reach hundreds."""
     features, targets = load_diabetes(return_X_y=True)
     features = features / features.std(0) if hidden else features
@@ -100,7 +100,7 @@ def _regression(*hidden: int, scale: float = 1, **options: Any) -> Problem:
     def loss(net: Any, batch: jax.Array) -> jax.Array:
         return jnp.mean((forward(net, batch[:, :-1])[:, 0] - batch[:, -1]) ** 2)
 
-    examples = np.column_stack([features, scale * targets])
+    examples = np.column_stack([features, scale * targets + offset])
     return supervised(lambda key: mlp(key, 10, *hidden, 1), loss, examples, **options)
 
 
@@ -301,8 +301,8 @@ TUNING: dict[str, Callable[[], Problem]] = {
     ),
     "a negative loss": lambda: _shifted(lambda value, step: -5.0),
     "no loss passed": lambda: classifier(passes_loss=False),
-    "targets in the thousands": lambda: _regression(32, 32, scale=20, rate=0.3),
-    "linear weights of hundreds": lambda: _regression(rate=3.0),
+    "targets in the thousands": lambda: regression(32, 32, scale=20, rate=0.3),
+    "linear weights of hundreds": lambda: regression(rate=3.0),
     "deep factors with far to go": _deep_factors,
     "variational inference": _variational,
     "GAN": _gan,

@@ -1,4 +1,4 @@
-"""The limits on single leaves, the record of the updates, and what `inner` may not do to the params."""
+"""The limits on single leaves, the record, and what `inner` may not do to the params."""
 
 import jax
 import jax.numpy as jnp

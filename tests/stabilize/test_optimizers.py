@@ -26,9 +26,10 @@ ASCENT = optax.chain(contrib.normalize(), optax.sgd(0.1))
 RATES = {
     1.0: "adadelta prodigy dadapt_adamw dog dowg momo cocob",
     0.1: "adagrad sm3 sgd noisy_sgd lars fromage momo_adam madgrad schedule_free_sgd dpsgd",
-    0.02: "adafactor lamb muon novograd galore schedule_free_adamw rprop optimistic_gradient_descent",
-    0.01: "adabelief adam adamw adamax adamaxw adan amsgrad nadam nadamw radam yogi acprop ademamix "
-    "adopt optimistic_adam_v2",
+    0.02: "adafactor lamb muon novograd galore schedule_free_adamw rprop "
+    "optimistic_gradient_descent",
+    0.01: "adabelief adam adamw adamax adamaxw adan amsgrad nadam nadamw radam yogi acprop "
+    "ademamix adopt optimistic_adam_v2",
     0.002: "lion rmsprop sign_sgd signum sophia simplified_ademamix",
 }
 RATE_OF = {name: rate for rate, names in RATES.items() for name in names.split()}
