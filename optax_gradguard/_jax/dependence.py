@@ -1,6 +1,6 @@
 """Whether a function's results depend on the numbers in its argument."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -17,7 +17,7 @@ def reads_values(function: Callable[[Any], Any], tree: Any) -> bool:
     return any(_follow(traced(arrays), [True] * len(jax.tree.leaves(arrays))))
 
 
-def _follow(jaxpr: Any, marks: list[bool]) -> list[bool]:
+def _follow(jaxpr: Any, marks: Sequence[bool]) -> list[bool]:
     def apply(eqn: jaxprs.Equation, operands: list[bool]) -> list[bool]:
         call = as_call(eqn, operands)
         return _follow(*call) if call else [any(operands)] * len(eqn.outvars)

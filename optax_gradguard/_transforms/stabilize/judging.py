@@ -127,7 +127,7 @@ def _judge_step(
     pace = choose(counts, pace, rate.Pace(before, before))
 
     # A step that is cut to less than the rounding of its weights would be lost.
-    visible = _down_to(now.roundings * moved.weight_norms, asked)
+    visible = _down_to(moved.weight_norms * now.roundings, asked)
     shares = jnp.where(now.has_factor, jnp.maximum(pace.share, visible), 1)
     shares = jnp.minimum(shares, _down_to(jnp.minimum(limits, fresh_limits), asked))
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -92,7 +92,8 @@ def stabilize(
         guard_options.keys() - inspect.signature(guard_anomalous_norms).parameters
     ):
         raise TypeError(f"Neither stabilize nor guard_anomalous_norms takes {unknown[0]!r}.")
-    bound = RatioBound(None if max_ratio is None or _is_auto(max_ratio) else max_ratio, True)
+    is_auto = isinstance(max_ratio, str) and max_ratio == "auto"
+    bound = RatioBound(None if is_auto else cast(Any, max_ratio), True)
     shared = {"history": history, "stacked": stacked, "axis_name": axis_name}
     # Built in a dry run too, so that its options are checked.
     guard: Any = guard_anomalous_norms(inner, **shared, **guard_options)
@@ -206,10 +207,6 @@ def stabilize(
             return taken, new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _is_auto(max_ratio: Any) -> bool:
-    return isinstance(max_ratio, str) and max_ratio == "auto"
 
 
 @jax.named_scope(scopes.JUDGE)
