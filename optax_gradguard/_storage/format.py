@@ -1,10 +1,8 @@
 """The lines of a log, as writer and reader both see them. The format is in docs/formats.md."""
 
 import json
-import os
 import re
 import reprlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,15 +26,6 @@ class CutOffError(ValueError):
 
 class NewerFormatError(ValueError):
     """A log that is not damaged, only written by a later release."""
-
-
-def local_path(path: Any, argument: str) -> Path:
-    """Checks that an argument names something on a local or mounted disk."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"`{argument}` must be a string or a path; got {path!r}.")
-    if re.match(r"\w{2,}://", str(path)):
-        raise ValueError(f"`{argument}` must be on a local or mounted disk; got {str(path)!r}.")
-    return Path(path).expanduser()
 
 
 def parse_line(line: str) -> dict[str, Any]:

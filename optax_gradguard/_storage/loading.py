@@ -1,27 +1,17 @@
 """Reading a log file, line by line."""
 
-import codecs
-import gzip
-import io
 import os
 import warnings
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from optax_gradguard._run.fetching import Index
 from optax_gradguard._run.history import History
 from optax_gradguard._run.run import Run
 from optax_gradguard._storage import format as _format
+from optax_gradguard._storage.files import local_path, read_lines
 from optax_gradguard._storage.records import Records
 from optax_gradguard._text.escaping import printable
-
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def load_history(
@@ -58,7 +48,7 @@ def load_history(
         >>> gg.load_history("ring.jsonl").norms.tolist()
         [[1.0], [inf], [nan]]
     """
-    run = read_log(_format.local_path(path, "path"), as_format_1_read=branch is None)
+    run = read_log(local_path(path, "path"), as_format_1_read=branch is None)
     run = run.select(source, index, ("`source`", "`index`"))
     chosen, notes = run.sources[0], list(run.notes)
     if chosen.member and index is None:
@@ -87,7 +77,7 @@ def read_log(
         raise IsADirectoryError(f"{name} is a folder. Pass the file that a JsonlWriter wrote.")
     records = Records()
     cut: tuple[int, ValueError] | None = None
-    for number, line in enumerate(_lines(path, on_progress), start=1):
+    for number, line in enumerate(read_lines(path, on_progress), start=1):
         if len(line) <= _format.LONGEST_LINE and not line.lstrip(_format.BLANK):
             continue
         if cut is not None:
@@ -109,27 +99,3 @@ def _refusal(name: str, number: int, error: ValueError, has_header: bool) -> Val
     advice = " Mend or delete that line." if has_header else " Pass a log from a JsonlWriter."
     advice = "" if isinstance(error, _format.NewerFormatError) else advice
     return ValueError(f"{name}, line {number} {error}.{advice}")
-
-
-def _lines(path: Path, on_progress: Callable[[int], None]) -> Iterator[str]:
-    """The lines of a file, however it was saved, never holding more than the longest allowed."""
-    with path.open("rb") as raw:
-        try:
-            data = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            start = data.peek(4)
-            encoding = next((e for bom, e in _ENCODINGS.items() if start.startswith(bom)), "utf-8")
-            with io.TextIOWrapper(data, encoding) as text:
-                lines = iter(lambda: text.readline(_format.LONGEST_LINE + 1), "")
-                done = 0
-                for line in lines:
-                    yield line
-                    if raw.seekable() and (position := raw.tell()) > done:
-                        on_progress(position - done)
-                        done = position
-        except UnicodeError:
-            raise ValueError(
-                f"{printable(str(path))} is not UTF-8 text. Pass a log from a JsonlWriter, or "
-                "save it again as UTF-8."
-            ) from None
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"{printable(str(path))} is a damaged gzip file: {error}.") from None

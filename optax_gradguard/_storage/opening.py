@@ -5,7 +5,7 @@ from typing import Any
 
 from optax_gradguard._run.run import Run
 from optax_gradguard._storage.checkpoint import read_checkpoint
-from optax_gradguard._storage.format import local_path
+from optax_gradguard._storage.files import local_path
 from optax_gradguard._storage.loading import read_log
 from optax_gradguard._text.escaping import printable
 

@@ -17,7 +17,7 @@ import jax
 from optax_gradguard._core.checks import check_count
 from optax_gradguard._jax.callbacks import wait_for_calls
 from optax_gradguard._storage.captures import Capture, find_capture, read_capture
-from optax_gradguard._storage.format import local_path
+from optax_gradguard._storage.files import local_path
 from optax_gradguard._text.escaping import printable
 from optax_gradguard.debug._capture.arguments import restore, unflatten_tied
 from optax_gradguard.debug._capture.pending import settle_all
