@@ -12,14 +12,15 @@ from optax_gradguard._core.upgrading import state_as_of, upgrade_state
 from optax_gradguard._diagnosis.diagnosis import Diagnosis, diagnose
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._measure.adaptive import adaptive
-from optax_gradguard._run.history import History
-from optax_gradguard._run.oneoff import (
+from optax_gradguard._measure.at_hand import (
     compute_grad_report,
     flag_anomalous_norms,
     grad_norms,
     select_by_path,
 )
-from optax_gradguard._run.reading import (
+from optax_gradguard._run.model.history import History
+from optax_gradguard._run.views.grad_stats import GradStats, read_stats
+from optax_gradguard._run.views.readers import (
     find_state,
     read_flagged,
     read_history,
@@ -27,8 +28,7 @@ from optax_gradguard._run.reading import (
     read_report,
     read_reports,
 )
-from optax_gradguard._run.report import Report, StuckError
-from optax_gradguard._run.stats import GradStats, read_stats
+from optax_gradguard._run.views.report import Report, StuckError
 from optax_gradguard._transforms.guard import guard_anomalous_norms
 from optax_gradguard._transforms.model_state import guard_model_state
 from optax_gradguard._transforms.stabilize.resuming import resume_gently

@@ -11,7 +11,7 @@ import rich.progress
 
 import optax_gradguard
 from optax_gradguard._diagnosis.diagnosis import as_json, diagnose_run
-from optax_gradguard._run.run import Run
+from optax_gradguard._run.model.sources import Run
 from optax_gradguard._storage.files import local_path
 from optax_gradguard._storage.opening import open_run
 from optax_gradguard._text.escaping import printable

@@ -47,7 +47,7 @@ class Manifest(NamedTuple):
     stacked: frozenset[str]
     ord: float
     kind: str | None = None
-    """Which transformation made the state: a key of `KINDS` in `_run/finding.py`."""
+    """Which transformation made the state: a key of `KINDS` in `_run/find/finder.py`."""
     signal: str | None = None
     """What its norms are of: "gradient", "update", "weight" or "model_state"."""
     conduct: Conduct | None = None

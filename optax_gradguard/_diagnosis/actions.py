@@ -7,9 +7,9 @@ import numpy as np
 
 from optax_gradguard._core.state import Action
 from optax_gradguard._diagnosis.case import Case
-from optax_gradguard._run.history import UNKNOWN_ACTION, happened
-from optax_gradguard._run.run import Gap
-from optax_gradguard._run.totals import SKIPS
+from optax_gradguard._run.model.history import UNKNOWN_ACTION, happened
+from optax_gradguard._run.model.sources import Gap
+from optax_gradguard._run.model.totals import SKIPS
 from optax_gradguard._text.numbers import count_of
 
 _SENTENCES = {

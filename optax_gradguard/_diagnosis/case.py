@@ -8,8 +8,8 @@ import numpy as np
 
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import Trend, quantiles, sample, stretches_of, trend_of
-from optax_gradguard._run.history import measured
-from optax_gradguard._run.run import Branch, Run
+from optax_gradguard._run.model.history import measured
+from optax_gradguard._run.model.sources import Branch, Run
 from optax_gradguard._text.escaping import list_paths
 
 LEAST_STEPS = 16

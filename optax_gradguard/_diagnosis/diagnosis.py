@@ -11,12 +11,12 @@ from optax_gradguard._diagnosis.actions import sum_up
 from optax_gradguard._diagnosis.case import LEAST_STEPS, Case
 from optax_gradguard._diagnosis.finding import Finding, as_dict, finding_lines, when
 from optax_gradguard._diagnosis.rules import all_rules
-from optax_gradguard._run.finding import find_states
-from optax_gradguard._run.gaps import whole_branch
-from optax_gradguard._run.history import History
-from optax_gradguard._run.report import Report, as_history
-from optax_gradguard._run.run import Run, Source
-from optax_gradguard._run.sources import run_of
+from optax_gradguard._run.branching.gaps import whole_branch
+from optax_gradguard._run.find.finder import find_states
+from optax_gradguard._run.model.history import History
+from optax_gradguard._run.model.sources import Run, Source
+from optax_gradguard._run.read.readings import run_of
+from optax_gradguard._run.views.report import Report, as_history
 from optax_gradguard._storage.opening import open_run
 from optax_gradguard._text.numbers import count_of, number
 from optax_gradguard._text.table import Styled, Table, as_rich

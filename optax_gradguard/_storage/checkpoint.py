@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from optax_gradguard._extras import import_extra
-from optax_gradguard._run.finding import find_states
-from optax_gradguard._run.run import Run
-from optax_gradguard._run.sources import run_of
+from optax_gradguard._run.find.finder import find_states
+from optax_gradguard._run.model.sources import Run
+from optax_gradguard._run.read.readings import run_of
 from optax_gradguard._text.escaping import printable
 
 _COMMIT_FILE = "commit_success.txt"

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from optax_gradguard._core.state import Action, Verdict
-from optax_gradguard._run.history import STATISTICS, VERDICTS, History
-from optax_gradguard._run.naming import Identity
-from optax_gradguard._run.progress import Entry
-from optax_gradguard._run.totals import SKIPS, Key, Totals
+from optax_gradguard._run.model.history import STATISTICS, VERDICTS, History
+from optax_gradguard._run.model.identity import Identity
+from optax_gradguard._run.model.totals import SKIPS, Key, Totals
 from optax_gradguard._storage import format as log_format
+from optax_gradguard._storage.unwritten import NewStep
 from optax_gradguard._text.numbers import jsonable
 
 _DIGITS = {"float32": "%.9g", "float64": "%r"}
@@ -44,7 +44,7 @@ def header_line(key: int, identity: Identity, history: History, dtype: str) -> b
     return _line({name: _dumps(value) for name, value in header.items() if value is not None})
 
 
-def record_line(key: int, history: History, entry: Entry, dtype: str) -> bytes:
+def record_line(key: int, history: History, entry: NewStep, dtype: str) -> bytes:
     """What is new about one step."""
     verdicts, digits = history.verdicts[entry.index], _DIGITS[dtype]
     nonfinite = verdicts == Verdict.NONFINITE

@@ -10,8 +10,8 @@ import numpy as np
 
 from optax_gradguard._core.manifest import Conduct
 from optax_gradguard._core.state import Action
-from optax_gradguard._run.history import UNKNOWN_ACTION, VERDICTS
-from optax_gradguard._run.totals import SKIPS, Key, Totals
+from optax_gradguard._run.model.history import UNKNOWN_ACTION, VERDICTS
+from optax_gradguard._run.model.totals import SKIPS, Key, Totals
 from optax_gradguard._storage.format import whole_number
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._text.numbers import NONFINITE_WORDS

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from optax_gradguard._run.fetching import Index
-from optax_gradguard._run.history import History
-from optax_gradguard._run.run import Run
+from optax_gradguard._run.find.fetching import Index
+from optax_gradguard._run.model.history import History
+from optax_gradguard._run.model.sources import Run
 from optax_gradguard._storage import format as _format
 from optax_gradguard._storage.files import local_path, read_lines
 from optax_gradguard._storage.records import Records

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from optax_gradguard._run.run import Run
+from optax_gradguard._run.model.sources import Run
 from optax_gradguard._storage.checkpoint import read_checkpoint
 from optax_gradguard._storage.files import local_path
 from optax_gradguard._storage.loading import read_log

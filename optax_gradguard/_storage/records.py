@@ -4,10 +4,10 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from optax_gradguard._run.history import STATISTICS, VERDICTS
-from optax_gradguard._run.naming import Identity, Roster
-from optax_gradguard._run.run import Run
-from optax_gradguard._run.timeline import Stamp
+from optax_gradguard._run.branching.rewinds import Stamp
+from optax_gradguard._run.model.history import STATISTICS, VERDICTS
+from optax_gradguard._run.model.identity import Identity, Roster
+from optax_gradguard._run.model.sources import Run
 from optax_gradguard._storage import fields
 from optax_gradguard._storage.format import check_header, whole_number
 from optax_gradguard._storage.tables import Layout, SourceTables

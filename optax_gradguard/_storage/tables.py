@@ -9,10 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_gradguard._run.history import NAN_SCALAR, History, tally
-from optax_gradguard._run.naming import Identity
-from optax_gradguard._run.run import Source
-from optax_gradguard._run.timeline import (
+from optax_gradguard._run.branching.rewinds import (
     Line,
     Stamp,
     Visit,
@@ -20,6 +17,9 @@ from optax_gradguard._run.timeline import (
     latest_line,
     split_into_lines,
 )
+from optax_gradguard._run.model.history import NAN_SCALAR, History, tally
+from optax_gradguard._run.model.identity import Identity
+from optax_gradguard._run.model.sources import Source
 
 _RECORDS_AT_ONCE = 4096
 _BYTES = {"verdicts": np.uint8, "actions": np.uint8, "skipped": bool, "marks": bool}

@@ -11,16 +11,16 @@ from optax_gradguard._core.state import Action
 from optax_gradguard._diagnosis.diagnosis import Diagnosis, headline
 from optax_gradguard._diagnosis.finding import Finding, when
 from optax_gradguard._extras import import_extra
-from optax_gradguard._run.history import (
+from optax_gradguard._run.model.history import (
     VERDICTS,
     History,
     happened,
     marks_of,
     nonfinite_scalars,
 )
-from optax_gradguard._run.run import Run
-from optax_gradguard._run.scalars import scalar_names
-from optax_gradguard._run.updates import RATE_FACTOR
+from optax_gradguard._run.model.sources import Run
+from optax_gradguard._run.read.adapters import RATE_FACTOR
+from optax_gradguard._run.views.logger_keys import scalar_names
 from optax_gradguard._text.escaping import list_paths, printable
 from optax_gradguard._views.summary import LEAF_HEADINGS, LeafSummary, extent, leaves_of, sweeps
 from optax_gradguard._views.thinning import MOST_CELLS, pool, thin_grid, thin_line, thin_marks

@@ -8,9 +8,9 @@ import numpy as np
 
 from optax_gradguard._diagnosis.diagnosis import Diagnosis
 from optax_gradguard._diagnosis.finding import Finding
-from optax_gradguard._run.history import VERDICTS, History
-from optax_gradguard._run.ranking import worst_first
-from optax_gradguard._run.run import Branch, Run, Source
+from optax_gradguard._run.model.history import VERDICTS, History
+from optax_gradguard._run.model.sources import Branch, Run, Source
+from optax_gradguard._run.views.ranking import worst_first
 from optax_gradguard._text.escaping import list_paths, printable
 from optax_gradguard._text.numbers import count_of, number
 from optax_gradguard._text.table import Table

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import rich.console
 
 from optax_gradguard._diagnosis.diagnosis import Diagnosis, diagnosis_lines
-from optax_gradguard._run.run import Run, Source
+from optax_gradguard._run.model.sources import Run, Source
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._text.table import Styled, align, as_rich
 from optax_gradguard._views.summary import LEAF_HEADINGS, extent, leading_source, leaves_of, sweeps

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_gradguard._core.state import Action
-from optax_gradguard._run.history import UNKNOWN_ACTION, VERDICTS, History
+from optax_gradguard._run.model.history import UNKNOWN_ACTION, VERDICTS, History
 
 MOST_CELLS = 240_000
 MOST_COLUMNS = 800

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from optax_gradguard._run.floats import to_float
+from optax_gradguard._run.find.fetching import to_float
 
 
 class MetricsTracker:

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from optax_gradguard._core.checks import check_count, check_number
-from optax_gradguard._run.floats import to_float
-from optax_gradguard._run.report import Report
+from optax_gradguard._run.find.fetching import to_float
+from optax_gradguard._run.views.report import Report
 
 _CLOCK_TICK = time.get_clock_info("perf_counter").resolution
 

@@ -11,7 +11,7 @@ import jax.core
 from optax_gradguard._core.checks import check_count
 from optax_gradguard._core.paths import contents, flatten_with_keys, has_norm
 from optax_gradguard._measure.histograms import MetricsHistogram, histograms_of
-from optax_gradguard._run.stats import measure_histograms
+from optax_gradguard._run.views.grad_stats import measure_histograms
 from optax_gradguard._text.escaping import list_paths
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from optax_gradguard._run.history import History
+from optax_gradguard._run.model.history import History
 from optax_gradguard.plots import _drawing as drawing
 from optax_gradguard.plots import _quantities as quantities
 from optax_gradguard.plots._layers import in_layer_order, locate

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from optax_gradguard._run.window import StatsWindow
 from optax_gradguard.plots import _by_layer, _heatmaps, _over_time
+from optax_gradguard.plots._window import StatsWindow
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

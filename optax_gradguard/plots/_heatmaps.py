@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optax_gradguard._core.checks import check_count
-from optax_gradguard._run.history import History
+from optax_gradguard._run.model.history import History
 from optax_gradguard._views.thinning import bucket_starts, pool
 from optax_gradguard.plots import _drawing as drawing
 from optax_gradguard.plots import _quantities as quantities

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optax_gradguard._core.patterns import Pattern, is_pattern, matcher, require_matches
-from optax_gradguard._run.history import History
-from optax_gradguard._run.ranking import worst_first
+from optax_gradguard._run.model.history import History
+from optax_gradguard._run.views.ranking import worst_first
 from optax_gradguard.plots import _drawing as drawing
 from optax_gradguard.plots import _quantities as quantities
 from optax_gradguard.plots._layers import locate

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_gradguard._run.history import History
+from optax_gradguard._run.model.history import History
 
 
 class Quantity(NamedTuple):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from optax_gradguard._run.naming import Identity
+from optax_gradguard._run.model.identity import Identity
 from optax_gradguard._storage.appending import LogFile, require_log
 from optax_gradguard._storage.encoding import fits_float32, header_line, record_line
 from optax_gradguard._storage.files import local_path

@@ -9,7 +9,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._run.history import History, with_scalar
+from optax_gradguard._run.model.history import History, with_scalar
 
 
 def checked_scalars(values: Mapping[str, Any]) -> dict[str, Any]:

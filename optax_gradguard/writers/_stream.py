@@ -15,8 +15,8 @@ from optax_gradguard._core.manifest import write_manifest
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.stream_state import StreamState
 from optax_gradguard._jax.callbacks import after, call_host_when
-from optax_gradguard._run.finding import Found, find_states
-from optax_gradguard._run.sources import main_first, readings_of
+from optax_gradguard._run.find.finder import Found, find_states
+from optax_gradguard._run.read.readings import main_first, readings_of
 from optax_gradguard._transforms.wrapping import Optimizer, as_transformation
 from optax_gradguard.writers._writer import Writer
 

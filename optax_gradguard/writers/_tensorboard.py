@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from optax_gradguard._measure.histograms import MetricsHistogram
-from optax_gradguard._run.history import VERDICTS, History, happened
-from optax_gradguard._run.progress import Entry, indices_with_norms
-from optax_gradguard._run.scalars import scalar_names, scalar_prefix, signal_prefix
-from optax_gradguard._run.sources import Reading
-from optax_gradguard._run.totals import ROLLBACKS, SKIPS
-from optax_gradguard._run.updates import PEAK_RATE, RATE_FACTOR
+from optax_gradguard._run.model.history import VERDICTS, History, happened
+from optax_gradguard._run.model.totals import ROLLBACKS, SKIPS
+from optax_gradguard._run.read.adapters import PEAK_RATE, RATE_FACTOR
+from optax_gradguard._run.read.readings import Reading
+from optax_gradguard._run.views.logger_keys import scalar_names, scalar_prefix, subject_prefix
 from optax_gradguard._storage.event_files import EventFolder, require_tensorboard
+from optax_gradguard._storage.unwritten import NewStep, indices_with_norms
 from optax_gradguard.writers._writer import Batch, Item, Writer
 
 _PLOTTED = ("weight/norm", "update/ratio")
@@ -90,14 +90,14 @@ class TensorBoardWriter(Writer):
                 folder.add(int(history.steps[-1]), histograms)
 
     def _start(self, signal: str) -> str:
-        return signal_prefix(self._prefix, signal)
+        return subject_prefix(self._prefix, signal)
 
-    def _scalars(self, entry: Entry) -> dict[str, float]:
+    def _scalars(self, entry: NewStep) -> dict[str, float]:
         """The user's keep their names, and those of `stabilize` take the prefix."""
         tags = {x: self._start("update") + x.partition("/")[2] for x in (RATE_FACTOR, PEAK_RATE)}
         return {tags.get(name, name): value for name, value in entry.scalars.items()}
 
-    def _signals(self, history: History, entry: Entry) -> dict[str, float]:
+    def _signals(self, history: History, entry: NewStep) -> dict[str, float]:
         values: dict[str, float] = {}
         for name, table in history.signals.items() if entry.has_norms else ():
             signal, _, quantity = name.partition("/")
@@ -129,7 +129,9 @@ class TensorBoardWriter(Writer):
             folder.close()
 
 
-def _resume(folder: EventFolder, history: History, entries: list[Entry], tag: str) -> list[Entry]:
+def _resume(
+    folder: EventFolder, history: History, entries: list[NewStep], tag: str
+) -> list[NewStep]:
     """Hides what an earlier process wrote of the steps that were done again, and no more.
 
     A ring reaches back before the checkpoint. The folder has those steps already, with their
@@ -149,7 +151,7 @@ def _resume(folder: EventFolder, history: History, entries: list[Entry], tag: st
     return [entry for entry in entries if entry.step > last_kept]
 
 
-def _own_values(history: History, entry: Entry) -> dict[str, Any]:
+def _own_values(history: History, entry: NewStep) -> dict[str, Any]:
     """The tags of a step's norms and statistics, as `Report.to_scalars` spells them."""
     verdicts, values = history.verdicts[entry.index], {}
     nonfinite = verdicts == VERDICTS["nonfinite"]

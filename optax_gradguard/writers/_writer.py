@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from optax_gradguard._jax.callbacks import wait_for_calls
-from optax_gradguard._run.finding import find_states
-from optax_gradguard._run.history import History
-from optax_gradguard._run.naming import Identity, Roster
-from optax_gradguard._run.progress import News, Progress, indices_with_norms
-from optax_gradguard._run.report import Report, as_history
-from optax_gradguard._run.sources import Reading, read_sources
+from optax_gradguard._run.find.finder import find_states
+from optax_gradguard._run.model.history import History
+from optax_gradguard._run.model.identity import Identity, Roster
+from optax_gradguard._run.read.readings import Reading, read_sources
+from optax_gradguard._run.views.report import Report, as_history
+from optax_gradguard._storage.unwritten import News, WrittenSoFar, indices_with_norms
 from optax_gradguard.writers._scalars import (
     checked_scalars,
     refuse_shards,
@@ -46,7 +46,7 @@ class Writer(abc.ABC):
 
     def __init__(self) -> None:
         self._roster = Roster()
-        self._progress: dict[int, Progress] = collections.defaultdict(Progress)
+        self._progress: dict[int, WrittenSoFar] = collections.defaultdict(WrittenSoFar)
         self._renamed: dict[tuple[Identity, tuple[str, ...]], Identity] = {}
         self._closed = False
         # A stream writes from JAX's threads.

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import optax_gradguard as gg
-from optax_gradguard._run.totals import SKIPS
+from optax_gradguard._run.model.totals import SKIPS
 from optax_gradguard._storage.loading import read_log
 
 LEAVES = ("['a']", "['b']")

@@ -8,7 +8,7 @@ import numpy as np
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import Trend, median
-from optax_gradguard._run.history import nonfinite_scalars
+from optax_gradguard._run.model.history import nonfinite_scalars
 from optax_gradguard._text.numbers import number
 
 EXPLAINS = ("spike", "nonfinite", "stuck", "no_gradient", "lost_updates", "rolled_back")

@@ -7,8 +7,8 @@ import numpy as np
 
 from optax_gradguard._diagnosis.case import NOISE_FLOOR, Case
 from optax_gradguard._diagnosis.finding import Finding
-from optax_gradguard._run.history import History
-from optax_gradguard._run.stats import HIGH_VANISHING
+from optax_gradguard._run.model.history import History
+from optax_gradguard._run.views.grad_stats import HIGH_VANISHING
 from optax_gradguard._text.numbers import count_of, number
 
 EXPLAINS = ("lost_updates",)

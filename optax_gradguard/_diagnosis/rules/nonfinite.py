@@ -8,8 +8,8 @@ from optax_gradguard._core.state import Action
 from optax_gradguard._diagnosis.actions import action_at, said
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
-from optax_gradguard._run.history import happened, in_any_leaf, marks_of, nonfinite_scalars
-from optax_gradguard._run.totals import SKIPS
+from optax_gradguard._run.model.history import happened, in_any_leaf, marks_of, nonfinite_scalars
+from optax_gradguard._run.model.totals import SKIPS
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._text.numbers import count_of
 

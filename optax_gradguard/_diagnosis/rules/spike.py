@@ -11,7 +11,7 @@ from optax_gradguard._diagnosis.actions import action_at, action_in, said
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import median
-from optax_gradguard._run.history import in_any_leaf
+from optax_gradguard._run.model.history import in_any_leaf
 from optax_gradguard._text.numbers import count_of, number
 
 EXPLAINS = ("lost_updates",)

@@ -6,9 +6,9 @@ import numpy as np
 
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
-from optax_gradguard._run.history import History, happened
-from optax_gradguard._run.run import Turn
-from optax_gradguard._run.totals import ROLLBACKS
+from optax_gradguard._run.model.history import History, happened
+from optax_gradguard._run.model.sources import Turn
+from optax_gradguard._run.model.totals import ROLLBACKS
 from optax_gradguard._text.numbers import count_of, number
 
 EXPLAINS = ("spike", "diverged")

@@ -9,7 +9,7 @@ import numpy as np
 from optax_gradguard._core.leaves import is_flax
 from optax_gradguard._core.paths import contents, flatten_with_keys, has_norm
 from optax_gradguard._jax.primitives import is_ref
-from optax_gradguard._run.finding import KINDS
+from optax_gradguard._run.find.finder import KINDS
 from optax_gradguard.debug._origins.arguments import Arguments
 from optax_gradguard.debug._origins.nnx_models import as_states, is_model
 from optax_gradguard.debug._origins.program import Program

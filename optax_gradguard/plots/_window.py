@@ -13,9 +13,9 @@ from optax_gradguard._core.checks import check_count, check_number
 from optax_gradguard._core.patterns import Pattern, alternatives
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._measure.norms import row_norms
-from optax_gradguard._run.floats import to_float
-from optax_gradguard._run.history import History
-from optax_gradguard._run.stats import (
+from optax_gradguard._run.find.fetching import to_float
+from optax_gradguard._run.model.history import History
+from optax_gradguard._run.views.grad_stats import (
     COLUMNS,
     HIGH_VANISHING,
     GradStats,

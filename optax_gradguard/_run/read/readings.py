@@ -9,15 +9,15 @@ import jax
 import numpy as np
 
 from optax_gradguard._core.manifest import read_manifest
-from optax_gradguard._run.fetching import fetch, member_of, members_agree
-from optax_gradguard._run.finding import Found, main_state
-from optax_gradguard._run.gaps import whole_branch
-from optax_gradguard._run.history import History
-from optax_gradguard._run.reading import report_of
-from optax_gradguard._run.recorded import history_of, with_streamed_losses
-from optax_gradguard._run.report import Report
-from optax_gradguard._run.run import Run, Source
-from optax_gradguard._run.stats import GradStats, stats_history, stats_of
+from optax_gradguard._run.branching.gaps import whole_branch
+from optax_gradguard._run.find.fetching import fetch, member_of, members_agree
+from optax_gradguard._run.find.finder import Found, main_state
+from optax_gradguard._run.model.history import History
+from optax_gradguard._run.model.sources import Run, Source
+from optax_gradguard._run.read.adapters import history_of, with_streamed_losses
+from optax_gradguard._run.views.grad_stats import GradStats, stats_history, stats_of
+from optax_gradguard._run.views.readers import report_of
+from optax_gradguard._run.views.report import Report
 
 _KINDS_IN_ORDER = ("guard", "track", "model_state", "stats")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from optax_gradguard._run.history import History, measured, tally
-from optax_gradguard._run.run import Branch, Gap
-from optax_gradguard._run.totals import Key, Totals, faults_in
+from optax_gradguard._run.model.history import History, measured, tally
+from optax_gradguard._run.model.sources import Branch, Gap
+from optax_gradguard._run.model.totals import Key, Totals, faults_in
 
 
 def carried_over(totals: Totals, paths: tuple[str, ...]) -> Totals:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_gradguard._core.manifest import Conduct
-from optax_gradguard._run.fetching import Index
-from optax_gradguard._run.history import History, marks_of, measured
-from optax_gradguard._run.report import Report
-from optax_gradguard._run.totals import Key, Totals
+from optax_gradguard._run.find.fetching import Index
+from optax_gradguard._run.model.history import History, marks_of, measured
+from optax_gradguard._run.model.totals import Key, Totals
+from optax_gradguard._run.views.report import Report
 from optax_gradguard._text.escaping import list_paths, printable
 
 

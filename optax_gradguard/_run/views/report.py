@@ -10,9 +10,9 @@ import numpy as np
 from optax_gradguard._core.checks import check_count
 from optax_gradguard._core.patterns import Pattern, matcher
 from optax_gradguard._core.state import Action
-from optax_gradguard._run.history import History, happened
-from optax_gradguard._run.ranking import worst_first
-from optax_gradguard._run.scalars import scalar_names, scalar_prefix, signal_prefix
+from optax_gradguard._run.model.history import History, happened
+from optax_gradguard._run.views.logger_keys import scalar_names, scalar_prefix, subject_prefix
+from optax_gradguard._run.views.ranking import worst_first
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._text.numbers import count_of
 from optax_gradguard._text.table import Table, as_rich
@@ -157,7 +157,7 @@ class Report:
         start = scalar_prefix(prefix)
         values = {start + key: value for key, value in (totals | leaves).items()}
         if self.weight_norms:
-            weight, update = signal_prefix(start, "weight"), signal_prefix(start, "update")
+            weight, update = subject_prefix(start, "weight"), subject_prefix(start, "update")
             values |= {f"{weight}norm/{names[path]}": x for path, x in self.weight_norms.items()}
             values |= {f"{update}ratio/{names[path]}": x for path, x in self.update_ratios.items()}
             values[f"{update}rate_factor"] = self.rate_factor

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from optax_gradguard._core.state import GuardState, Interventions, TrackState
-from optax_gradguard._run.fetching import Index, choose_member, fetch
-from optax_gradguard._run.finding import Found, find_states, main_state, only_one
-from optax_gradguard._run.history import History, nonfinite_scalars
-from optax_gradguard._run.recorded import checked_manifest, history_of
-from optax_gradguard._run.report import Report
-from optax_gradguard._run.updates import RATE_FACTOR
+from optax_gradguard._run.find.fetching import Index, choose_member, fetch
+from optax_gradguard._run.find.finder import Found, find_states, main_state, only_one
+from optax_gradguard._run.model.history import History, nonfinite_scalars
+from optax_gradguard._run.read.adapters import RATE_FACTOR, checked_manifest, history_of
+from optax_gradguard._run.views.report import Report
 
 NormState = TrackState | GuardState
 MAKERS = "`track_grad_norms`, `guard_anomalous_norms` or `stabilize`"

@@ -40,7 +40,7 @@ def scalar_prefix(prefix: str) -> str:
     return prefix.rstrip("/") + "/"
 
 
-def signal_prefix(prefix: str, signal: str) -> str:
+def subject_prefix(prefix: str, signal: str) -> str:
     """What the keys of a signal start with: such as `update/`, in place of the default `grad/`."""
     if signal == "gradient":
         return prefix

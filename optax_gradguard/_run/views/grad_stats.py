@@ -16,9 +16,9 @@ from optax_gradguard._core.state import Verdict
 from optax_gradguard._measure.binning import Binned
 from optax_gradguard._measure.histograms import MetricsHistogram, unpack
 from optax_gradguard._measure.statistics import row_statistics
-from optax_gradguard._run.fetching import Index, choose_member, fetch
-from optax_gradguard._run.finding import Found, find_states, only_one
-from optax_gradguard._run.history import History
+from optax_gradguard._run.find.fetching import Index, choose_member, fetch
+from optax_gradguard._run.find.finder import Found, find_states, only_one
+from optax_gradguard._run.model.history import History
 
 HIGH_VANISHING = 0.99
 """A leaf is singled out when more than this fraction of its elements vanish."""

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from optax_gradguard._run.gaps import find_gaps, follows_from
-from optax_gradguard._run.history import History
-from optax_gradguard._run.run import Branch, Turn
-from optax_gradguard._run.totals import DATED_MARKS, SKIPS, Key, Totals, faults_in
+from optax_gradguard._run.branching.gaps import find_gaps, follows_from
+from optax_gradguard._run.model.history import History
+from optax_gradguard._run.model.sources import Branch, Turn
+from optax_gradguard._run.model.totals import DATED_MARKS, SKIPS, Key, Totals, faults_in
 
 Count = Callable[[Sequence[int]], Counter[Key]]
 """Counts the marks and events of some records, given by their numbers."""

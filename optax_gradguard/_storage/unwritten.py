@@ -7,15 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_gradguard._run.history import NAN_SCALAR, STATISTICS, History, happened, measured, tally
-from optax_gradguard._run.totals import Key, Totals, faults_in
+from optax_gradguard._run.model.history import (
+    NAN_SCALAR,
+    STATISTICS,
+    History,
+    happened,
+    measured,
+    tally,
+)
+from optax_gradguard._run.model.totals import Key, Totals, faults_in
 
 _REMEMBERED_STEPS = 10_000
 # If each of a writer's first steps comes twice, up to this many, two optimizers share a name.
 _MOST_DOUBLED_STEPS = 3
 
 
-class Entry(NamedTuple):
+class NewStep(NamedTuple):
     """What is new about one step of a history."""
 
     step: int
@@ -33,7 +40,7 @@ class Entry(NamedTuple):
 class News(NamedTuple):
     """What is new in a history."""
 
-    entries: list[Entry]
+    entries: list[NewStep]
     replaces_from: int | None
     """The first step of earlier writes that no longer holds, if the run went back."""
 
@@ -53,7 +60,7 @@ class _Written:
         return new
 
 
-class Progress:
+class WrittenSoFar:
     """How far a writer has come with one source."""
 
     def __init__(self) -> None:
@@ -88,7 +95,7 @@ class Progress:
             statistics = written.keep_new("statistics", statistics)
             values = written.keep_new("scalars", scalars.get(index, {}))
             if index in fresh or statistics or values:
-                entries.append(Entry(step, index, index in fresh, statistics, values))
+                entries.append(NewStep(step, index, index in fresh, statistics, values))
         if fresh:
             self._add_totals(history, entries)
         while len(self._written) > max(_REMEMBERED_STEPS, len(history)):
@@ -122,7 +129,7 @@ class Progress:
             self._written = {s: x for s, x in self._written.items() if s < steps[first]}
         return {i for i in hashes if i >= first}, back
 
-    def _add_totals(self, history: History, entries: list[Entry]) -> None:
+    def _add_totals(self, history: History, entries: list[NewStep]) -> None:
         places = [i for i, entry in enumerate(entries) if entry.has_norms]
         first, last = entries[places[0]], entries[places[-1]]
         if self.newest is None or first.step <= self.newest:

@@ -9,7 +9,7 @@ import numpy as np
 
 from optax_gradguard._core.patterns import Pattern, matcher
 from optax_gradguard._core.state import Verdict
-from optax_gradguard._run.totals import ROLLBACKS, SKIPS, Key, Totals, by_leaf
+from optax_gradguard._run.model.totals import ROLLBACKS, SKIPS, Key, Totals, by_leaf
 from optax_gradguard._text.escaping import printable
 
 VERDICTS = {

@@ -1,0 +1,1 @@
+"""The bookkeeping of rewinds and gaps."""

@@ -1,0 +1,1 @@
+"""The one model of a run, whether it was read from states or from a log."""

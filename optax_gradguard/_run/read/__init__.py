@@ -1,0 +1,1 @@
+"""Second step: reading the arrays of each state, once, into the model of a run."""

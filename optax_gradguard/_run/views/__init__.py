@@ -1,0 +1,1 @@
+"""Last step: what users and loggers are given of the model."""
