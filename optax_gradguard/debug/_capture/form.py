@@ -14,10 +14,10 @@ from optax_gradguard._core.paths import flatten_with_keys
 from optax_gradguard._jax import scopes
 from optax_gradguard._jax.jits import donations_of_plain_jit, is_filter_jit
 from optax_gradguard._jax.primitives import is_ref
+from optax_gradguard.debug._calls.arguments import argument_names
 from optax_gradguard.debug._capture.arguments import ties_of
 from optax_gradguard.debug._capture.faults import Check, gauges_of
 from optax_gradguard.debug._capture.saving import warn
-from optax_gradguard.debug._origins.arguments import argument_names
 
 
 class Form:

@@ -16,17 +16,17 @@ import jax
 
 from optax_gradguard._core.checks import check_count
 from optax_gradguard._jax.callbacks import wait_for_calls
+from optax_gradguard._jax.replay.source import short_name
 from optax_gradguard._storage.captures import Capture, find_capture, read_capture
 from optax_gradguard._storage.files import local_path
 from optax_gradguard._text.escaping import printable
+from optax_gradguard.debug._calls.arguments import argument_names
 from optax_gradguard.debug._capture.arguments import restore, unflatten_tied
 from optax_gradguard.debug._capture.pending import settle_all
 from optax_gradguard.debug._capture.saving import Saver, summarise
 from optax_gradguard.debug._capture.watching import Watcher
-from optax_gradguard.debug._origins.arguments import argument_names
 from optax_gradguard.debug._origins.hints import BAD_INPUT, FROM_OUTSIDE
 from optax_gradguard.debug._origins.origin import NanOrigin
-from optax_gradguard.debug._origins.source import short_name
 from optax_gradguard.debug._origins.step import find_step_origin
 
 _P = ParamSpec("_P")

@@ -12,10 +12,10 @@ import numpy as np
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._measure.norms import combine_norms, row_norms
 from optax_gradguard._text.escaping import list_paths
+from optax_gradguard.debug._calls.arguments import plain_settings
+from optax_gradguard.debug._calls.loss import LossCall
 from optax_gradguard.debug._examples.batch import Arrays, Batch
 from optax_gradguard.debug._examples.search import NothingCalm, Search
-from optax_gradguard.debug._origins.call import Call
-from optax_gradguard.debug._origins.reporting import plain_settings
 
 
 def find_bad_examples(
@@ -76,7 +76,9 @@ def find_bad_examples(
         everyone = range(examples.size)
         leaves = examples.place(examples.only(everyone, ()))
         function = with_leaves if callable(loss_fn) else loss_fn
-        call = Call(function, (params, args, leaves), has_aux, name="find_bad_examples", wrt=wrt)
+        call = LossCall(
+            function, (params, args, leaves), has_aux, name="find_bad_examples", wrt=wrt
+        )
         compiled, _ = call.compile(functools.partial(_loss_and_norm, call))
 
         def measure(arrays: Arrays) -> float:
@@ -124,12 +126,12 @@ _ONLY_ONE = (
 )
 
 
-def _loss_and_norm(call: Call, *arrays: Any) -> tuple[jax.Array, jax.Array]:
+def _loss_and_norm(call: LossCall, *arrays: Any) -> tuple[jax.Array, jax.Array]:
     loss, grads = jax.value_and_grad(call.loss, tuple(range(len(call.paths))))(*arrays)
     return loss, combine_norms(row_norms(Rows(grads), 2.0), 2.0)
 
 
-def _bad_params(call: Call) -> str:
+def _bad_params(call: LossCall) -> str:
     with np.errstate(invalid="ignore"):
         paths = [
             "params" + path

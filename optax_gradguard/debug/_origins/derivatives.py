@@ -2,26 +2,25 @@
 
 A gradient holds copies of the loss's operations, which count as the forward pass, and their
 derivatives. Where we took the gradient ourselves, sites tie the two together. In the user's own
-step, the place in the source does.
+step, the place in the source does. The element of the loss that one of the gradient stems from is
+its twin.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Literal
 
 import numpy as np
 
-from optax_gradguard._jax.primitives import backward_rule, has_custom_rule
-from optax_gradguard.debug._origins.elements import shape_of
-from optax_gradguard.debug._origins.operation import Operation, describe
-from optax_gradguard.debug._origins.program import Op, Program
-from optax_gradguard.debug._origins.replay import Replay
-from optax_gradguard.debug._origins.roles import is_transposed, is_update
-from optax_gradguard.debug._origins.search import Element
-from optax_gradguard.debug._origins.sites import Path, site_of
-from optax_gradguard.debug._origins.source import (
+from optax_gradguard._jax.primitives import backward_rule, has_custom_rule, pull_back
+from optax_gradguard._jax.replay.program import Op, Program
+from optax_gradguard._jax.replay.sites import Path, site_of
+from optax_gradguard._jax.replay.source import (
     Frame,
     is_in_own_backward_rule,
+    is_inside_jax_function,
+    is_ours,
     is_users_own,
     library_functions,
     place_of,
@@ -29,10 +28,18 @@ from optax_gradguard.debug._origins.source import (
     user_frames,
     writer_of,
 )
-from optax_gradguard.debug._origins.twins import dropped_by, find_singular_twin, find_twin
+from optax_gradguard.debug._origins.description import Description, describe
+from optax_gradguard.debug._origins.elements import Index, mark, shape_of
+from optax_gradguard.debug._origins.marking import Replay
+from optax_gradguard.debug._origins.roles import is_transposed, is_update
+from optax_gradguard.debug._origins.search import Element
+
+Route = Sequence[tuple[Program, Op]]
+Key = Callable[[Op], Hashable]
+"""Gives an operation of the loss and those that are derived from it the same value."""
 
 
-def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) -> Operation:
+def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) -> Description:
     """For a gradient of `loss`. Without `sites`, the two programs are matched by source line."""
     op, seen = element.producer, describe(element, sites)
     site = site_of(op.path) if sites else None
@@ -75,7 +82,7 @@ def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) 
     return _in_rule(seen, element, outer) if is_own else seen
 
 
-def describe_in_step(element: Element) -> Operation:
+def describe_in_step(element: Element) -> Description:
     """For a program that holds the loss, its gradient and the optimizer."""
     op, seen, step = element.producer, describe(element), element.replay.root
     in_update = is_update(op, element.replay.program)
@@ -105,7 +112,7 @@ def describe_in_step(element: Element) -> Operation:
     return _in_rule(seen, element, rule) if rule and is_users_own(rule) else seen
 
 
-def _as_derivative(twin: Element, seen: Operation) -> Operation:
+def _as_derivative(twin: Element, seen: Description) -> Description:
     original = describe(twin)
     return dataclasses.replace(
         original,
@@ -117,7 +124,7 @@ def _as_derivative(twin: Element, seen: Operation) -> Operation:
     )
 
 
-def _in_rule(seen: Operation, element: Element, call: Path) -> Operation:
+def _in_rule(seen: Description, element: Element, call: Path) -> Description:
     """An operation of the user's own rule, with its line there if JAX has left that out."""
     inner = _stack_in_backward_rule(element, call) if is_transposed(element.producer) else []
     stack = (*seen.stack, *(frame for frame in inner if frame not in seen.stack))
@@ -160,3 +167,74 @@ def _may_be_copy(op: Op, original: Op) -> bool:
         return op.name, op.eqn.params.get("y"), tuple(shape_of(atom) for atom in op.eqn.invars)
 
     return not any(op.reads_cotangent) and signature(op) == signature(original)
+
+
+def find_twin(element: Element, loss: Replay, route: Route, key: Key) -> Element | None:
+    """The element in the loss, at the end of a route, that one in the gradient corresponds to."""
+    loops = [(op, op.loop.index_at(step)) for op, step in element.replay.route if op.loop]
+    replay = loss
+    for program, outer in route[:-1]:
+        if replay.program is not program:
+            return None
+        step = 0
+        # JAX moves what is the same at every step out of the loop. That counts as the first step.
+        if outer.loop and loops and key(loops[0][0]) == key(outer):
+            step = outer.loop.index_at(loops.pop(0)[1])
+        replay = replay.enter(outer, step)
+    program, op = route[-1]
+    if replay.program is not program or not op.outputs:
+        return None
+    source = element.producer
+    position = source.outputs.index(element.slot) if source.name == op.name else 0
+    position = min(position, len(op.outputs) - 1)
+    shape = shape_of(op.eqn.outvars[position])
+    if 0 in shape:
+        return None
+    return Element(replay, op.outputs[position], _matching_index(element, shape))
+
+
+def _matching_index(element: Element, shape: Index) -> Index:
+    """Carries an index over to another shape, for the leading axes that the two share."""
+    own = element.replay.trail.marks[element.slot].shape
+    shared = [i if a == b else 0 for i, a, b in zip(element.at, own, shape, strict=False)]
+    return (*shared, *(0,) * (len(shape) - len(shared)))
+
+
+def find_singular_twin(
+    element: Element, loss: Replay, routes: Iterable[Route], key: Key
+) -> Element | None:
+    """Of several twins that an element may have, the first whose own derivative is not finite."""
+    twins = (find_twin(element, loss, route, key) for route in routes)
+    return next((twin for twin in twins if twin and _is_singular(twin)), None)
+
+
+def _is_singular(element: Element) -> bool:
+    op, replay = element.producer, element.replay
+    fixed = [i for i, slot in enumerate(op.inputs) if slot in replay.program.constants]
+    operands = replay.operands(op)
+    if op.bodies or op.has_effects:
+        return False
+    try:
+        slopes = pull_back(op.run, operands, fixed)
+    except (ValueError, NotImplementedError):  # It has no derivative, so it is not the twin.
+        return False
+    return any(mark(slope) is not None for slope in slopes)
+
+
+def dropped_by(element: Element) -> Literal["user", "library"] | None:
+    """Whose `where` drops a bad value of the loss, if any does."""
+    replay, reached, stack = element.replay, {element.slot}, stack_of(element.producer.path)
+    while True:
+        marks = replay.trail.marks
+        for op in replay.trail.ran:
+            read = [slot for slot in op.inputs if slot in reached and slot in marks]
+            if read and not is_transposed(op) and not is_ours(op.path):
+                left = np.count_nonzero(marks.get(op.outputs[0], 0)) if op.outputs else 0
+                cases = [slot for slot in read if slot in op.inputs[1:]]
+                if op.name == "select_n" and any(left < np.count_nonzero(marks[s]) for s in cases):
+                    is_own = writer_of(op.path) in user_frames(stack + stack_of(op.path))
+                    return "user" if is_own and not is_inside_jax_function(op.path) else "library"
+                reached.update(op.outputs)
+        if replay.entry is None:
+            return None
+        replay, reached = replay.entry.replay, set(replay.entry.op.outputs)

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from optax_gradguard._jax.replay.program import Op
 from optax_gradguard.debug._origins.elements import NAN, first, shape_of
-from optax_gradguard.debug._origins.program import Op
-from optax_gradguard.debug._origins.replay import Replay, Trail
+from optax_gradguard.debug._origins.marking import Replay, Trail
 from optax_gradguard.debug._origins.roles import is_training_loop
 from optax_gradguard.debug._origins.search import Element, NotReproduced
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard._jax.primitives import is_ref
-from optax_gradguard.debug._origins.program import Op
+from optax_gradguard._jax.replay.program import Op
 
 Index = tuple[int, ...]
 Region = tuple[int | slice, ...]
@@ -67,6 +67,10 @@ def unravel(flat: int, shape: Sequence[int]) -> Index:
 
 def shape_of(atom: Any) -> Index:
     return getattr(atom.aval, "shape", ())
+
+
+def is_flag(op: Op) -> bool:
+    return len(op.outputs) == 1 and getattr(op.eqn.outvars[0].aval, "dtype", None) == np.bool_
 
 
 def regions(op: Op, index: Index) -> list[Region] | None:

@@ -9,25 +9,21 @@ import numpy as np
 
 from optax_gradguard._jax.jaxprs import evaluate
 from optax_gradguard._jax.primitives import equations, is_runtime_check
+from optax_gradguard._jax.replay.program import Program
+from optax_gradguard._jax.replay.sites import label_sites
+from optax_gradguard._jax.replay.source import Frame, calling_frame
+from optax_gradguard._jax.replay.unsharding import outside_mesh, unshard
+from optax_gradguard.debug._calls.arguments import plain_settings
+from optax_gradguard.debug._calls.loss import LossCall
 from optax_gradguard.debug._origins import hints
-from optax_gradguard.debug._origins.call import Call
 from optax_gradguard.debug._origins.derivatives import describe_in_gradient
+from optax_gradguard.debug._origins.description import describe
 from optax_gradguard.debug._origins.elements import NAN, Index, first, mark
-from optax_gradguard.debug._origins.operation import describe
+from optax_gradguard.debug._origins.marking import Replay
 from optax_gradguard.debug._origins.origin import NanOrigin
-from optax_gradguard.debug._origins.program import Program
 from optax_gradguard.debug._origins.purifying import purify
-from optax_gradguard.debug._origins.replay import Replay
-from optax_gradguard.debug._origins.reporting import (
-    calling_frame,
-    locate_or_say_why,
-    plain_settings,
-    report,
-)
+from optax_gradguard.debug._origins.reporting import locate_or_say_why, report
 from optax_gradguard.debug._origins.search import Element, NotReproduced, find_birth
-from optax_gradguard.debug._origins.shards import outside_mesh, unshard
-from optax_gradguard.debug._origins.sites import label_sites
-from optax_gradguard.debug._origins.source import Frame
 
 
 def find_nan_origin(
@@ -68,7 +64,7 @@ def find_nan_origin(
     """
     caller = calling_frame()
     with plain_settings():
-        call = Call(loss_fn, (params, *args), has_aux, wrt=wrt)
+        call = LossCall(loss_fn, (params, *args), has_aux, wrt=wrt)
         compiled, jaxpr = call.compile(jax.value_and_grad(call.loss, tuple(range(len(call.paths)))))
         if not any(map(is_runtime_check, equations(jaxpr))):
             return _find(call, compiled(*call.arrays), caller)
@@ -83,7 +79,7 @@ def find_nan_origin(
         return origin
 
 
-def _find(call: Call, results: Sequence[Any], caller: Frame) -> NanOrigin | None:
+def _find(call: LossCall, results: Sequence[Any], caller: Frame) -> NanOrigin | None:
     """The origin, given the loss and the gradients as a compiled training step has them."""
     bad_loss, *bad = (mark(x) is not None for x in results)
     affected = tuple(path for path, is_bad in zip(call.paths, bad, strict=True) if is_bad)
@@ -104,7 +100,7 @@ def _find(call: Call, results: Sequence[Any], caller: Frame) -> NanOrigin | None
 
 
 def _locate(
-    call: Call, bad_loss: bool, bad_gradient: bool, caller: Frame, fused: bool
+    call: LossCall, bad_loss: bool, bad_gradient: bool, caller: Frame, fused: bool
 ) -> NanOrigin:
     def replay(jaxpr: Any, *cotangent: Any) -> Replay:
         jaxpr, inputs = unshard(jaxpr, [*call.arrays, *cotangent])
@@ -138,7 +134,7 @@ def _locate(
     return report(birth, operation, call, caller, loss_is_finite=not in_loss)
 
 
-def _gradient(loss: Callable[..., Any], call: Call, cotangent: Any) -> Any:
+def _gradient(loss: Callable[..., Any], call: LossCall, cotangent: Any) -> Any:
     """The jaxpr of a gradient, which takes the arrays of the call and then the cotangent."""
     count = len(call.paths)
 

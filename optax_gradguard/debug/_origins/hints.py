@@ -3,10 +3,10 @@
 import cmath
 
 from optax_gradguard._jax.primitives import STRAIGHT
+from optax_gradguard._jax.replay.source import author, beneath_user
+from optax_gradguard.debug._origins.description import Description
 from optax_gradguard.debug._origins.elements import NAN
-from optax_gradguard.debug._origins.operation import Operation
 from optax_gradguard.debug._origins.roles import is_optimizer
-from optax_gradguard.debug._origins.source import author, beneath_user
 
 _DOUBLE_WHERE = "jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0)"
 
@@ -248,7 +248,7 @@ OF_CONSTANTS = frozenset(
 
 
 def for_operation(
-    operation: Operation, from_constant_inf: bool, loss_is_finite: bool, fused: bool
+    operation: Description, from_constant_inf: bool, loss_is_finite: bool, fused: bool
 ) -> str:
     """The hint for an operation that made a bad value; if `fused`, only in compiled code."""
     if fused and operation.functions & _SOFTMAXES:
@@ -268,7 +268,7 @@ def for_operation(
     return f"{IN_LIBRARY} {cause}" if in_library and not operation.in_update else cause
 
 
-def _in_optimizer(operation: Operation) -> str | None:
+def _in_optimizer(operation: Description) -> str | None:
     """The cause, if the operation is in a library's optimizer and not in the user's own code."""
     if not any(map(is_optimizer, beneath_user(operation.stack))):
         return None
@@ -276,7 +276,7 @@ def _in_optimizer(operation: Operation) -> str | None:
     return causes.get(_cause(operation))
 
 
-def for_constant(operation: Operation | None, mark: int) -> str:
+def for_constant(operation: Description | None, mark: int) -> str:
     """The hint for a bad value that is written in the program."""
     functions = operation.functions if operation else frozenset()
     if functions & _SOLVERS:
@@ -287,7 +287,7 @@ def for_constant(operation: Operation | None, mark: int) -> str:
     return next((hint for name, hint in known.items() if name in functions), usual)
 
 
-def _cause(operation: Operation) -> str:
+def _cause(operation: Description) -> str:
     name, operands, functions = operation.primitive, operation.operands, operation.functions
     if functions & _SOLVERS:
         return SINGULAR

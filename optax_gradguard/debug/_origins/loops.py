@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from optax_gradguard._core.paths import has_norm
+from optax_gradguard._jax.replay.program import Loop
 from optax_gradguard.debug._origins.elements import NAN, Index, find_culprit, first, mark
-from optax_gradguard.debug._origins.program import Loop
 from optax_gradguard.debug._origins.taint import Rule, Tainted, is_bad, spread
 
 _NEVER = np.int32(np.iinfo(np.int32).max)

@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any, Literal
 
+from optax_gradguard._jax.replay.source import Frame
 from optax_gradguard.debug._origins.elements import ELEMENTWISE
-from optax_gradguard.debug._origins.printing import (
+from optax_gradguard.debug._printing import (
     MAX_LISTED,
     Fact,
     called_by,
@@ -14,7 +15,6 @@ from optax_gradguard.debug._origins.printing import (
     shorten,
     where,
 )
-from optax_gradguard.debug._origins.source import Frame
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -31,8 +31,8 @@ from optax_gradguard._jax.primitives import (
     is_ref,
     is_runtime_check,
 )
-from optax_gradguard.debug._origins.rewriting import Cell, Rewriter, named_call, retrace
-from optax_gradguard.debug._origins.source import is_in_package, writer_of
+from optax_gradguard._jax.replay.rewriting import Cell, Rewriter, named_call, retrace
+from optax_gradguard._jax.replay.source import is_in_package, writer_of
 
 _OTHER_GUARDS = (("optax", "_conditionality.py"), ("numpyro", "optim.py"))
 

@@ -2,35 +2,18 @@
 
 import contextlib
 import dataclasses
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-import jax
 import numpy as np
 
+from optax_gradguard._jax.replay.source import Frame, library_frames, user_frames
+from optax_gradguard.debug._calls.arguments import Arguments
 from optax_gradguard.debug._origins import hints
-from optax_gradguard.debug._origins.arguments import Arguments
+from optax_gradguard.debug._origins.description import Description
 from optax_gradguard.debug._origins.elements import NAN
-from optax_gradguard.debug._origins.operation import Operation
 from optax_gradguard.debug._origins.origin import NanOrigin
-from optax_gradguard.debug._origins.printing import source_line
 from optax_gradguard.debug._origins.search import Birth, NotReproduced
-from optax_gradguard.debug._origins.source import Frame, author, library_frames, user_frames
-
-
-def calling_frame() -> Frame:
-    """The line that called this package."""
-    frame = sys._getframe(1)
-    while frame.f_back and author(frame.f_code.co_filename) == "ours":
-        frame = frame.f_back
-    return Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-
-
-@contextlib.contextmanager
-def plain_settings() -> Iterator[None]:
-    """Turns off the debugging aids of JAX that would end a replay, or unroll its loops."""
-    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
-        yield
+from optax_gradguard.debug._printing import source_line
 
 
 def locate_or_say_why(
@@ -56,7 +39,7 @@ def locate_or_say_why(
 
 def report(
     birth: Birth,
-    operation: Operation | None,
+    operation: Description | None,
     arguments: Arguments,
     caller: Frame,
     loss_is_finite: bool,

@@ -3,15 +3,14 @@
 import re
 
 from optax_gradguard._jax.jaxprs import scopes_of
-from optax_gradguard.debug._origins.elements import ELEMENTWISE
-from optax_gradguard.debug._origins.program import Op, Program
-from optax_gradguard.debug._origins.source import (
+from optax_gradguard._jax.replay.program import Op, Program
+from optax_gradguard._jax.replay.source import (
     Frame,
     author,
     is_in_package,
-    jax_functions,
     stack_of,
 )
+from optax_gradguard.debug._origins.elements import ELEMENTWISE
 
 _UPDATES = frozenset({"update", "update_fn", "apply_updates", "incremental_update"})
 _IN_UPDATE_RULES = ELEMENTWISE | {"broadcast_in_dim", "reduce_sum", "reduce_max", "reshape"}
@@ -40,11 +39,6 @@ def is_training_loop(op: Op) -> bool:
 def outer_vmaps(op: Op) -> int:
     """How many `vmap`s enclose an operation, outside any differentiation."""
     return re.split(r"jvp\(|transpose\(", scopes_of(op.path))[0].count("vmap(")
-
-
-def is_inside_jax_function(select: Op) -> bool:
-    """Whether a select is part of a function such as `jnp.var`, and not one that was asked for."""
-    return bool(jax_functions(select.path) - {"where", "select", "piecewise"})
 
 
 def is_update(op: Op, program: Program) -> bool:

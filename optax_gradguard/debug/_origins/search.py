@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optax_gradguard._jax.replay.program import Op
+from optax_gradguard._jax.replay.source import is_users_own, stack_of, user_frames
 from optax_gradguard.debug._origins.elements import (
     NAN,
     NEGATIVE_INF,
@@ -15,9 +17,7 @@ from optax_gradguard.debug._origins.elements import (
     first_in,
     regions,
 )
-from optax_gradguard.debug._origins.program import Op
-from optax_gradguard.debug._origins.replay import Replay
-from optax_gradguard.debug._origins.source import is_users_own, stack_of, user_frames
+from optax_gradguard.debug._origins.marking import Replay
 
 
 class NotReproduced(Exception):

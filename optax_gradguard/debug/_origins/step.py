@@ -7,25 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from optax_gradguard.debug._origins.carrying import inherited, may_be_carried, only_carried
+from optax_gradguard._jax.replay.program import Program
+from optax_gradguard._jax.replay.source import calling_frame, is_ours
+from optax_gradguard._jax.replay.unsharding import outside_mesh, unshard
+from optax_gradguard.debug._calls.arguments import plain_settings
+from optax_gradguard.debug._calls.step import StepCall
 from optax_gradguard.debug._origins.derivatives import describe_in_step
 from optax_gradguard.debug._origins.earliest import earliest
-from optax_gradguard.debug._origins.members import member_of
+from optax_gradguard.debug._origins.marking import Replay, run_compiled
 from optax_gradguard.debug._origins.origin import NanOrigin
-from optax_gradguard.debug._origins.program import Program
 from optax_gradguard.debug._origins.purifying import purify
-from optax_gradguard.debug._origins.replay import Replay, run_compiled
-from optax_gradguard.debug._origins.reporting import (
-    calling_frame,
-    locate_or_say_why,
-    plain_settings,
-    report,
-)
-from optax_gradguard.debug._origins.roles import is_transposed
+from optax_gradguard.debug._origins.reporting import locate_or_say_why, report
+from optax_gradguard.debug._origins.roles import is_transposed, outer_vmaps
 from optax_gradguard.debug._origins.search import Birth, find_birth
-from optax_gradguard.debug._origins.shards import outside_mesh, unshard
-from optax_gradguard.debug._origins.source import is_ours
-from optax_gradguard.debug._origins.step_call import StepCall
+from optax_gradguard.debug._origins.taint import inherited, may_be_carried, only_carried
 
 
 def find_step_origin(step_fn: Callable[..., Any], *args: Any) -> NanOrigin | None:
@@ -134,3 +129,30 @@ class _Faults:
     def names(names: Sequence[str], masks: Sequence[np.ndarray]) -> tuple[str, ...]:
         padded = [*names, *["a reference"] * (len(masks) - 1 - len(names))]
         return tuple(name for name, mask in zip(padded, masks, strict=False) if mask.any())
+
+
+def member_of(birth: Birth, program: Program) -> tuple[int, ...]:
+    """The index in each `vmap` around the whole training step, outermost first.
+
+    A program does not say which axis of an array is a `vmap`'s. But members never mix, so it is
+    the one whose size and index every element on the trail shares.
+    """
+    if not (computed := birth.computed):
+        return ()
+    gradient = [op for route in program.walk() if is_transposed(op := route[-1][1])]
+    count = min(map(outer_vmaps, [computed[-1].producer, *(gradient or [computed[0].producer])]))
+    shared: list[tuple[int, int]] | None = None
+    for element in computed:
+        axes = list(zip(element.replay.trail.marks[element.slot].shape, element.at, strict=True))
+        if outer_vmaps(element.producer) < count or len(axes) < count:
+            continue
+        narrowed = axes if shared is None else _in_both(shared, axes)
+        if len(narrowed) < count:
+            break  # From here on, the value is the same for all members.
+        shared = narrowed
+    # If several axes are left, it is the first: `vmap` and `scan` put theirs in front.
+    return tuple(index for _, index in (shared or [])[:count])
+
+
+def _in_both(axes: list[tuple[int, int]], others: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    return [axis for i, axis in enumerate(axes) if axes[: i + 1].count(axis) <= others.count(axis)]

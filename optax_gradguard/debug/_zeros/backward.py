@@ -9,9 +9,9 @@ import numpy as np
 
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard._jax.primitives import CUSTOM_RULES
+from optax_gradguard.debug._zeros.following import End, Follower, Trail
 from optax_gradguard.debug._zeros.slopes import Mask, is_opaque, of_operands, placed_like
 from optax_gradguard.debug._zeros.tape import Tape
-from optax_gradguard.debug._zeros.trail import End, Follower, Trail
 
 
 class Lost(NamedTuple):

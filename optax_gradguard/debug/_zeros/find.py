@@ -6,18 +6,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_gradguard.debug._origins.call import Call
-from optax_gradguard.debug._origins.printing import few, source_line, where
-from optax_gradguard.debug._origins.reporting import calling_frame, plain_settings
-from optax_gradguard.debug._origins.shards import outside_mesh, unshard
-from optax_gradguard.debug._origins.sites import label_sites
-from optax_gradguard.debug._origins.source import Frame, library_frames, stack_of, user_frames
+from optax_gradguard._jax.replay.sites import label_sites
+from optax_gradguard._jax.replay.source import (
+    Frame,
+    calling_frame,
+    library_frames,
+    stack_of,
+    user_frames,
+)
+from optax_gradguard._jax.replay.unsharding import outside_mesh, unshard
+from optax_gradguard.debug._calls.arguments import plain_settings
+from optax_gradguard.debug._calls.loss import LossCall
+from optax_gradguard.debug._printing import few, source_line, where
 from optax_gradguard.debug._zeros import hints
 from optax_gradguard.debug._zeros.backward import find_lost
+from optax_gradguard.debug._zeros.following import End, Follower
 from optax_gradguard.debug._zeros.origin import ZeroOrigin, ZeroOrigins
 from optax_gradguard.debug._zeros.slopes import FLAT, Mask
 from optax_gradguard.debug._zeros.tape import Tape, as_differentiated
-from optax_gradguard.debug._zeros.trail import End, Follower
 
 # A leaf with no larger element is checked for saturation, which seldom leaves exactly 0.
 _FAINT = 1e-6
@@ -57,7 +63,7 @@ def find_zero_origin(
         (["['scale']"], 'round is flat between its jumps, so it has no gradient. ...')
     """
     with plain_settings():
-        call = Call(loss_fn, (params, *args), has_aux, name="find_zero_origin", wrt=wrt)
+        call = LossCall(loss_fn, (params, *args), has_aux, name="find_zero_origin", wrt=wrt)
         origins = ZeroOrigins()
         if peaks := _faint_leaves(call):
             jaxpr = call.trace(call.loss, *call.arrays)
@@ -68,7 +74,7 @@ def find_zero_origin(
         return origins
 
 
-def _faint_leaves(call: Call) -> dict[int, float]:
+def _faint_leaves(call: LossCall) -> dict[int, float]:
     """By position, the largest element of each gradient that is zero or nearly so."""
     compiled, _ = call.compile(jax.grad(call.loss, tuple(range(len(call.paths)))))
     grads = compiled(*call.arrays)
@@ -80,7 +86,7 @@ def _faint_leaves(call: Call) -> dict[int, float]:
 class _Search:
     """One replay of the loss, which all its leaves share."""
 
-    def __init__(self, call: Call, jaxpr: Any, caller: Frame) -> None:
+    def __init__(self, call: LossCall, jaxpr: Any, caller: Frame) -> None:
         self._call, self._caller = call, caller
         jaxpr, inputs = unshard(label_sites(jaxpr, keep_lines=True)[0], call.arrays)
         self._tape = Tape(as_differentiated(jaxpr), inputs, wanted=[0])

@@ -6,16 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_gradguard._jax.primitives import CUSTOM_RULES
-from optax_gradguard._text.escaping import list_paths
-from optax_gradguard.debug._origins.program import Op
-from optax_gradguard.debug._origins.roles import is_inside_jax_function
-from optax_gradguard.debug._origins.source import (
+from optax_gradguard._jax.replay.program import Op
+from optax_gradguard._jax.replay.source import (
+    is_inside_jax_function,
     jax_functions,
     library_functions,
     stack_of,
     user_frames,
     writer_of,
 )
+from optax_gradguard._text.escaping import list_paths
+from optax_gradguard.debug._zeros.following import End
 from optax_gradguard.debug._zeros.slopes import (
     ACTIVATIONS,
     SATURATING,
@@ -24,7 +25,6 @@ from optax_gradguard.debug._zeros.slopes import (
     rule_name,
 )
 from optax_gradguard.debug._zeros.tape import holds_ref
-from optax_gradguard.debug._zeros.trail import End
 
 _SAMPLERS = (
     *("categorical", "bernoulli", "multinomial", "binomial"),
@@ -111,7 +111,7 @@ def has_none_here(end: End) -> str:
             f"This {op.name}imum takes its other operand everywhere, which clips the leaf's "
             f"values, {span(reached(end))}."
         )
-    if op.name == "select_n" and is_inside_jax_function(op):
+    if op.name == "select_n" and is_inside_jax_function(op.path):
         return "The JAX function on this line masks or replaces every value that the leaf affects."
     if op.name == "select_n":
         return (

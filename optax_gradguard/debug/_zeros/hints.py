@@ -7,25 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_gradguard._jax.primitives import CUSTOM_RULES
-from optax_gradguard._text.escaping import list_paths
-from optax_gradguard.debug._origins.call import Call
-from optax_gradguard.debug._origins.printing import where
-from optax_gradguard.debug._origins.program import Op
-from optax_gradguard.debug._origins.source import (
+from optax_gradguard._jax.replay.program import Op
+from optax_gradguard._jax.replay.source import (
     library_functions,
     stack_of,
     user_frames,
     writer_of,
 )
+from optax_gradguard._text.escaping import list_paths
+from optax_gradguard.debug._calls.loss import LossCall
+from optax_gradguard.debug._printing import where
 from optax_gradguard.debug._zeros import flat
 from optax_gradguard.debug._zeros.backward import Lost
+from optax_gradguard.debug._zeros.following import End, Follower
+from optax_gradguard.debug._zeros.makers import is_zero, relu_input, sources_of
 from optax_gradguard.debug._zeros.slopes import (
     FLAT,
     rule_name,
 )
 from optax_gradguard.debug._zeros.tape import Tape
-from optax_gradguard.debug._zeros.trail import End, Follower
-from optax_gradguard.debug._zeros.zeros import is_zero, relu_input, sources_of
 
 UNUSED = (
     "The loss never uses this leaf. Check that the model reads it from the params that it is "
@@ -77,7 +77,7 @@ def most_telling(ends: Sequence[End]) -> End:
     return last
 
 
-def for_end(end: End, follower: Follower, call: Call) -> Cause:
+def for_end(end: End, follower: Follower, call: LossCall) -> Cause:
     """Explains an operation with a slope of zero."""
     if hint := flat.never_has_slope(end.op):
         return Cause(end.op, hint)
@@ -142,7 +142,7 @@ def _is_one_hot(tape: Tape, op: Op, near: Op) -> bool:
     return bool(ones.any() and zeros.any() and (ones | zeros).all())
 
 
-def _product(end: End, others: Sequence[int], call: Call) -> Cause:
+def _product(end: End, others: Sequence[int], call: LossCall) -> Cause:
     factors = [np.asarray(end.tape.values[slot]) for slot in others]
     if any(map(is_zero, factors)):
         return _behind_zeros(end, others, "The gradient is multiplied by zero.", call)
@@ -153,7 +153,7 @@ def _product(end: End, others: Sequence[int], call: Call) -> Cause:
     return Cause(end.op, f"The slope of {end.op.name} is 0 in {dtype}, at operands {operands}.")
 
 
-def _behind_zeros(end: End, slots: Sequence[int], said: str, call: Call) -> Cause:
+def _behind_zeros(end: End, slots: Sequence[int], said: str, call: LossCall) -> Cause:
     """Adds where some zeros come from. If that is a dead ReLU, its line is the one to name."""
     inputs, makers = [], []
     for source in sources_of(end.tape, slots):
@@ -181,7 +181,7 @@ def _behind_zeros(end: End, slots: Sequence[int], said: str, call: Call) -> Caus
     return Cause(end.op, said)
 
 
-def _custom_rule(end: End, follower: Follower, call: Call) -> Cause:
+def _custom_rule(end: End, follower: Follower, call: LossCall) -> Cause:
     tape, op, masks = end
     body = tape.enter(op)
     trail = follower.follow(body, masks)

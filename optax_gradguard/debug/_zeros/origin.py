@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from optax_gradguard.debug._origins.printing import called_by, few, inside, render, shorten, where
-from optax_gradguard.debug._origins.source import Frame
+from optax_gradguard._jax.replay.source import Frame
+from optax_gradguard.debug._printing import called_by, few, inside, render, shorten, where
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

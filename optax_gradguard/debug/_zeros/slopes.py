@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard._jax.jaxprs import jaxprs_in, walk
 from optax_gradguard._jax.primitives import CUSTOM_RULES
-from optax_gradguard.debug._origins.program import Op
-from optax_gradguard.debug._origins.source import library_functions
+from optax_gradguard._jax.replay.program import Op
+from optax_gradguard._jax.replay.source import library_functions
 
 Mask = Any
 """For each element of an array, whether it has a slope. `None` stands for all false."""

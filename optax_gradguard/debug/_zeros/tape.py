@@ -11,7 +11,7 @@ import numpy as np
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard._jax.jaxprs import jaxprs_in, walk
 from optax_gradguard._jax.primitives import CUSTOM_RULES, as_call
-from optax_gradguard.debug._origins.program import Loop, Op, Program
+from optax_gradguard._jax.replay.program import Loop, Op, Program
 from optax_gradguard.debug._zeros.slopes import Mask, pass_on
 
 

@@ -7,16 +7,16 @@ from typing import Any, Literal
 import numpy as np
 
 from optax_gradguard._core.paths import has_norm
+from optax_gradguard._jax.replay.program import Op
+from optax_gradguard._jax.replay.sites import Path, site_of
+from optax_gradguard._jax.replay.source import Frame, is_users_own, library_functions, stack_of
 from optax_gradguard.debug._origins.elements import ELEMENTWISE, Index, regions
-from optax_gradguard.debug._origins.program import Op
 from optax_gradguard.debug._origins.roles import is_training_loop
 from optax_gradguard.debug._origins.search import Element
-from optax_gradguard.debug._origins.sites import Path, site_of
-from optax_gradguard.debug._origins.source import Frame, is_users_own, library_functions, stack_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Operation:
+class Description:
     """What went into and came out of an operation, at one element."""
 
     primitive: str
@@ -44,13 +44,13 @@ class Operation:
         return not np.isfinite(self.value)
 
 
-def describe(element: Element, sites: Sequence[Path] = ()) -> Operation:
+def describe(element: Element, sites: Sequence[Path] = ()) -> Description:
     """Describes the operation that computed an element. `sites` are those of a gradient."""
     replay, slot, index = element
     op = element.producer
     operands = replay.operands(op)
     result = np.asarray(replay.run(op, operands)[op.outputs.index(slot)])
-    return Operation(
+    return Description(
         primitive=op.name,
         index=index,
         operands=_operands_at(op, operands, index),

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optax_gradguard.debug._origins.elements import mark, regions, shape_of
-from optax_gradguard.debug._origins.flags import is_flag, mark_flags
+from optax_gradguard._jax.replay.program import Op, Program
+from optax_gradguard.debug._origins.elements import NAN, is_flag, mark, regions, shape_of
 from optax_gradguard.debug._origins.loops import Stepper
-from optax_gradguard.debug._origins.program import Op, Program
+
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "not"})
+_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
 
 
 class Entry(NamedTuple):
@@ -160,3 +162,35 @@ def run_compiled(program: Program, inputs: Sequence[Any], slots: Sequence[int]) 
     computed = sorted(set(slots).difference(given))
     values = jax.jit(lambda *inputs: program.evaluate(inputs, outputs=computed))(*inputs)
     return {s: given[s] for s in slots if s in given} | dict(zip(computed, values, strict=True))
+
+
+def mark_flags(
+    op: Op, operands: Sequence[Any], marks: Sequence[np.ndarray | None]
+) -> np.ndarray | None:
+    """The marks of a boolean result, given those of the operands.
+
+    Functions such as `jnp.median` and `jnp.hypot` write a fresh NaN or Inf wherever a comparison
+    saw one. Marking the flags that they select with keeps the trail whole.
+    """
+    shape = shape_of(op.eqn.outvars[0])
+    known = [np.zeros((), np.int8) if m is None else m for m in marks]
+    if op.name == "ne" and op.inputs[0] == op.inputs[1]:
+        parts = [known[0] * (known[0] == NAN)]
+    elif op.name in _COMPARISONS:
+        parts = known
+    elif op.name in ("and", "or"):
+        # A flag makes no difference where the other one settles the result by itself.
+        settles = [
+            (np.asarray(x) == (op.name == "or")) & (m == 0)
+            for x, m in zip(operands, known, strict=True)
+        ]
+        parts = [known[0] * ~settles[1], known[1] * ~settles[0]]
+    elif op.name in ("reduce_and", "reduce_or"):
+        axes = tuple(op.eqn.params["axes"])
+        parts = [known[0].max(axes, initial=0), (known[0] == NAN).any(axes) * np.int8(NAN)]
+    elif op.name in _RESHAPES and regions(op, (0,) * len(shape)) is not None:
+        parts = [np.asarray(op.run([known[0]])[0])]
+    else:
+        return None
+    merged = functools.reduce(lambda a, b: np.where((a == NAN) | (b == 0), a, b), parts)
+    return np.broadcast_to(merged.astype(np.int8), shape) if merged.any() else None

@@ -17,7 +17,12 @@ Author = Literal["jax", "python", "ours", "framework", "library", "user"]
 """Whose code a file is. A library is any other installed package."""
 
 _FRAMEWORKS = ("flax", "equinox", "optax", "haiku", "jaxtyping", "chex")
-_THE_SEARCH = (os.path.dirname(__file__) + os.sep, jaxprs.__file__)
+_PACKAGE = os.path.dirname(os.path.dirname(jaxprs.__file__))
+# The code that traces a user's function, or its equations anew. A stack is cut off there.
+_THE_SEARCH = tuple(
+    os.path.join(_PACKAGE, *part.split("/"))
+    for part in ("_jax/jaxprs.py", "_jax/replay/", "debug/_calls/", "debug/_origins/")
+)
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/](([^\\/]+).*)")
 _JAX_FUNCTIONS = re.compile(r"[\\/]jax[\\/](.*[\\/])?(numpy|scipy|nn|random|ode|solves)\b")
 _MACHINERY = ("jax", "python")
@@ -181,3 +186,16 @@ def author(file: str) -> Author:
         return "library"
     standard = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep)
     return "python" if file.startswith((*standard, "<frozen ", "<@beartype")) else "user"
+
+
+def calling_frame() -> Frame:
+    """The line that called this package."""
+    frame = sys._getframe(1)
+    while frame.f_back and author(frame.f_code.co_filename) == "ours":
+        frame = frame.f_back
+    return Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def is_inside_jax_function(select: Sequence[Equation]) -> bool:
+    """Whether a select is part of a function such as `jnp.var`, and not one that was asked for."""
+    return bool(jax_functions(select) - {"where", "select", "piecewise"})

@@ -7,8 +7,8 @@ import numpy as np
 
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard._jax.primitives import CUSTOM_RULES
-from optax_gradguard.debug._origins.program import Op
-from optax_gradguard.debug._origins.source import library_functions
+from optax_gradguard._jax.replay.program import Op
+from optax_gradguard._jax.replay.source import library_functions
 from optax_gradguard.debug._zeros.slopes import rule_name
 from optax_gradguard.debug._zeros.tape import Tape
 

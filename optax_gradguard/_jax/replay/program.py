@@ -12,8 +12,8 @@ from jax import lax
 from optax_gradguard._jax import scopes
 from optax_gradguard._jax.jaxprs import Equation, evaluate, run_equation, scopes_of, with_scope
 from optax_gradguard._jax.primitives import REF_ACCESS, as_call, scan_sizes
-from optax_gradguard.debug._origins.sites import Path
-from optax_gradguard.debug._origins.source import begins_in_our_code
+from optax_gradguard._jax.replay.sites import Path
+from optax_gradguard._jax.replay.source import begins_in_our_code
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

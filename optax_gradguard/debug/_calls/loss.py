@@ -7,11 +7,11 @@ import equinox as eqx
 import jax
 
 from optax_gradguard._core.paths import flatten_with_keys, has_norm
-from optax_gradguard.debug._origins.arguments import Arguments
-from optax_gradguard.debug._origins.nnx_models import differentiated
+from optax_gradguard.debug._calls.arguments import Arguments
+from optax_gradguard.debug._calls.nnx_models import differentiated
 
 
-class Call(Arguments):
+class LossCall(Arguments):
     """The arguments of a loss function. The arrays to differentiate come first.
 
     Attributes:

@@ -14,8 +14,8 @@ import numpy as np
 from optax_gradguard._core.paths import contents, flatten_with_keys, has_norm
 from optax_gradguard._jax.jaxprs import evaluate
 from optax_gradguard._jax.primitives import is_ref
-from optax_gradguard.debug._origins.muting import muted
-from optax_gradguard.debug._origins.nnx_models import as_models, as_states, models_in
+from optax_gradguard._jax.replay.muting import muted
+from optax_gradguard.debug._calls.nnx_models import as_models, as_states, models_in
 
 
 class Arguments:
@@ -131,3 +131,10 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
     return (names + [f"{rest}[{i}]" for i in range(count)])[:count]
+
+
+@contextlib.contextmanager
+def plain_settings() -> Iterator[None]:
+    """Turns off the debugging aids of JAX that would end a replay, or unroll its loops."""
+    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+        yield

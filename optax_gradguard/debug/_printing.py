@@ -4,8 +4,8 @@ import linecache
 import textwrap
 from collections.abc import Sequence
 
+from optax_gradguard._jax.replay.source import Frame, short_name
 from optax_gradguard._text.escaping import printable
-from optax_gradguard.debug._origins.source import Frame, short_name
 
 _WIDTH = 88
 _CONTEXT = 2

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optax_gradguard._core.paths import has_norm
-from optax_gradguard.debug._origins.program import Op
+from optax_gradguard._jax.replay.program import Op
 from optax_gradguard.debug._zeros.slopes import Mask, pass_on
 from optax_gradguard.debug._zeros.tape import Tape, holds_ref
 

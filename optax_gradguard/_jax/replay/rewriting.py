@@ -10,7 +10,7 @@ from jax import lax
 
 from optax_gradguard._jax.jaxprs import Equation, at_source, evaluate
 from optax_gradguard._jax.primitives import as_call, equations, scan_sizes
-from optax_gradguard.debug._origins.program import keep_finished
+from optax_gradguard._jax.replay.program import keep_finished
 
 
 @dataclasses.dataclass(eq=False)

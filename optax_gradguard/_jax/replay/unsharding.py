@@ -17,7 +17,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from optax_gradguard._jax.jaxprs import Equation, at_source, walk
 from optax_gradguard._jax.primitives import is_ref
-from optax_gradguard.debug._origins.rewriting import Rewriter, named_call, retrace
+from optax_gradguard._jax.replay.rewriting import Rewriter, named_call, retrace
 
 _ONLY_PLACES = frozenset(
     {"device_put", "mesh_cast", "pbroadcast", "pcast", "pvary", "reshard", "sharding_constraint"}
