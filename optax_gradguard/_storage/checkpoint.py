@@ -1,9 +1,14 @@
 """Reading our arrays, and no others, out of an Orbax checkpoint."""
 
+import contextlib
 import dataclasses
+import logging
 import re
 import sys
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +22,41 @@ from optax_gradguard._run.read.readings import run_of
 from optax_gradguard._text.escaping import printable
 
 _COMMIT_FILE = "commit_success.txt"
+# After one read fails, the others that Orbax had begun end within this time on a local disk.
+_ABANDONED_READS_SECONDS = 0.25
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def read_checkpoint(path: Path) -> Run:
     """Reads a step's folder, or the latest finished step under a `CheckpointManager`'s root."""
+    # In a thread of its own, since Orbax takes away the event loop of the thread that calls it.
+    with _ONE_AT_A_TIME, _without_traces(), ThreadPoolExecutor(1) as thread:
+        return thread.submit(_read, path).result()
+
+
+@contextlib.contextmanager
+def _without_traces() -> Iterator[None]:
+    """Keeps Orbax from setting up the program's logging, and from printing errors of no use."""
+    hook, silent = sys.unraisablehook, logging.NullHandler()
+
+    def others_only(unraisable: Any) -> None:
+        # After one read fails, Orbax closes its loop, and each other read would print this.
+        if str(unraisable.exc_value) != "Event loop is closed":
+            hook(unraisable)
+
+    logging.root.addHandler(silent)  # With no handler, absl would call `logging.basicConfig`.
+    sys.unraisablehook = others_only
+    try:
+        yield
+    except ValueError as error:
+        time.sleep(_ABANDONED_READS_SECONDS if error.__cause__ else 0)
+        raise
+    finally:
+        sys.unraisablehook = hook
+        logging.root.removeHandler(silent)
+
+
+def _read(path: Path) -> Run:
     step_folder = _step_folder(path)
     ocp = import_extra("orbax.checkpoint", "orbax")
     handler = ocp.PyTreeCheckpointHandler()
@@ -130,20 +166,8 @@ def _orbax_path(folder: Path) -> Any:
 
 
 def _unreadable(folder: Path, error: Exception) -> ValueError:
-    _hide_abandoned_reads()
     reason = re.split(r" \[(?:tensorstore_spec|source locations)", str(error))[0]
     return ValueError(
         printable(f"Orbax cannot read {folder} ({reason[:400]}). ")
         + "If it was copied, copy all of it; otherwise try an earlier step."
     )
-
-
-def _hide_abandoned_reads() -> None:
-    """After one read fails, Orbax closes its loop, and each other read would print a traceback."""
-    hook = sys.unraisablehook
-
-    def others_only(unraisable: Any) -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
-            hook(unraisable)
-
-    sys.unraisablehook = others_only

@@ -1,4 +1,7 @@
+import asyncio
+import logging
 import shutil
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -167,10 +170,22 @@ def test_a_checkpoint_without_our_state_says_so(cli, root):
 
 
 @pytest.mark.parametrize("pattern", ["ocdbt.process_0/d/*", "manifest.ocdbt", "_METADATA"])
-def test_a_damaged_checkpoint_is_named(cli, root, tmp_path, pattern):
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_damaged_checkpoint_is_named_and_nothing_else_is_printed(cli, root, tmp_path, pattern):
+    hook = sys.unraisablehook
     folder = shutil.copytree(root / "9", tmp_path / "9")
     for file in (folder / "train").glob(pattern):
         file.write_bytes(b"")
     for file in (folder / "train").glob("d/*") if "*" in pattern else []:
         file.unlink()
     assert "Orbax cannot read" in cli("show", folder, status=1)
+    assert sys.unraisablehook is hook
+
+
+def test_reading_leaves_the_programs_logging_and_event_loop_alone(root, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        read_checkpoint(root)
+        assert asyncio.get_event_loop() is loop
+    assert not logging.root.handlers
