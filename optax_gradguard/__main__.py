@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,15 +13,17 @@ import rich.progress
 import optax_gradguard
 from optax_gradguard._diagnosis.diagnosis import as_json, diagnose_run
 from optax_gradguard._run.model.sources import Run
-from optax_gradguard._storage.files import local_path
+from optax_gradguard._storage.files import local_path, replacing
 from optax_gradguard._storage.opening import open_run
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._views.page import is_page, render_page, require_page_extras
 from optax_gradguard._views.terminal import print_summary
 from optax_gradguard.metrics import JSONProgressBar, RichProgressBar
 
+# A smaller log is read in under a second.
 _SMALLEST_LOG_WITH_PROGRESS = 16 * 2**20
-_FAILING = 3
+# The status 1 is for our errors, and 2 for those of argparse.
+_FAILING_STATUS = 3
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,8 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         require_page_extras()
         run = _read(source, arguments)
         text = render_page(run, diagnose_run(run), "/".join(_title_parts(source)))
-        page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(text, encoding="utf-8")
+        _write_page(page, text.encode())
         print(f"Wrote {printable(str(page))}")
     except (ValueError, OSError, ImportError) as error:
         print(f"optax-gradguard: {printable(str(error))}", file=sys.stderr)
@@ -61,7 +63,7 @@ def _show(run: Run, title: str, arguments: argparse.Namespace) -> int:
         print(json.dumps(as_json(diagnosis, run), indent=2))
     else:
         print_summary(run, diagnosis, title)
-    return _FAILING if arguments.check and diagnosis.verdict == "failing" else 0
+    return _FAILING_STATUS if arguments.check and diagnosis.verdict == "failing" else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -116,6 +118,15 @@ def _page_path(source: Path, output: str | None) -> Path:
     if page.is_file() and not is_page(page):
         raise ValueError(f"{page} is no report page, so it is left alone. Give -o another name.")
     return page
+
+
+def _write_page(page: Path, content: bytes) -> None:
+    if page.exists() and not page.is_file():  # A pipe or a device must stay what it is.
+        page.write_bytes(content)
+        return
+    page.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(page, page.resolve().with_name(f"{uuid.uuid4().hex}.partial")) as file:
+        file.write(content)
 
 
 def _read(source: Path, arguments: argparse.Namespace) -> Run:

@@ -1,24 +1,16 @@
 """Appending to a log file: one writer at a time, and always after a whole line."""
 
-import codecs
 import contextlib
-import io
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+import portalocker
+
 from optax_gradguard._storage import format as _format
+from optax_gradguard._storage.files import errors_naming
 from optax_gradguard._text.escaping import printable
-
-if sys.platform == "win32":
-    import msvcrt
-else:
-    import fcntl
-
-# Windows locks ranges against readers too, so the lock is on a byte that no log reaches.
-_LOCKED_BYTE = 2**62
 
 
 class LogFile:
@@ -28,47 +20,41 @@ class LogFile:
         require_log(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path
-        self._file = path.open("ab", buffering=0)
         self._may_be_cut = True
-        try:
-            _lock(self._file)
-        except (BlockingIOError, PermissionError):
-            self._file.close()
-            raise ValueError(
-                f"Another writer has {printable(str(path))} open, and their steps would mix. Close "
-                "it, or choose another `path`. For several optimizers, give one writer a dict of "
-                "their states."
-            ) from None
-        except OSError:
-            pass  # Some network file systems have no locks, and a log there is better than none.
+        with contextlib.ExitStack() as resources:
+            self._file = resources.enter_context(path.open("ab", buffering=0))
+            if path.is_file():  # Any number of writers may share a pipe or the null device.
+                _lock(path, resources)
+            self._resources = resources.pop_all()
 
     def append(self, lines: Iterable[bytes]) -> None:
         """Hands each line to the operating system. A failure may leave half of one."""
-        if self._may_be_cut:
-            _end_on_a_whole_line(self._path)
-        self._may_be_cut = True
-        for line in lines:
-            rest = memoryview(line)
-            while rest:
-                rest = rest[self._file.write(rest) :]
-        self._may_be_cut = False
+        with errors_naming(self._path):
+            if self._may_be_cut:
+                _end_on_a_whole_line(self._path)
+            self._may_be_cut = True
+            for line in lines:
+                rest = memoryview(line)
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            self._may_be_cut = False
 
     def close(self) -> None:
-        if sys.platform != "win32":
-            # A forked data loader shares the lock, and closing alone would leave it held.
-            with contextlib.suppress(OSError):
-                fcntl.flock(self._file, fcntl.LOCK_UN)
-        self._file.close()
+        self._resources.close()
 
 
-def _lock(file: io.FileIO) -> None:
-    if not os.path.isfile(file.name):
-        return  # Any number of writers may share a pipe or the null device.
-    if sys.platform == "win32":
-        file.seek(_LOCKED_BYTE)
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-    else:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+def _lock(path: Path, resources: contextlib.ExitStack) -> None:
+    # On SMB and on Windows, a lock on the log itself would keep its readers out too.
+    try:
+        resources.enter_context(portalocker.TemporaryFileLock(f"{path.resolve()}.lock"))
+    except portalocker.AlreadyLocked:
+        raise ValueError(
+            f"Another writer has {printable(str(path))} open, and their steps would mix. Close "
+            "it, or choose another `path`. For several optimizers, give one writer a dict of "
+            "their states."
+        ) from None
+    except (portalocker.LockException, OSError):
+        pass  # Some network file systems have no locks, and a log there is better than none.
 
 
 def require_log(path: Path) -> None:
@@ -92,8 +78,7 @@ def require_log(path: Path) -> None:
         except ValueError as error:
             if isinstance(error, _format.CutOffError) and is_own_start and not any(texts):
                 return
-            file.seek(0)
-            if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b"):
+            if "\ufffd" in first or "\0" in first:  # It is packed, or in another encoding.
                 error = ValueError("is not plain UTF-8 text")
             raise ValueError(
                 f"Cannot append to {name}: its first line {error}. Or choose another `path`."
@@ -114,7 +99,7 @@ def _end_on_a_whole_line(path: Path) -> None:
 
 def _last_line(file: BinaryIO) -> tuple[int, bytes]:
     """Where the last line that is not blank starts, and everything from there on."""
-    size, reach = file.seek(0, os.SEEK_END), 2**16
+    size, reach = file.seek(0, os.SEEK_END), 2**16  # Enough for a line of 2,000 leaves.
     while True:
         start = file.seek(max(size - reach, 0))
         tail = file.read()

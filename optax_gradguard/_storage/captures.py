@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from optax_gradguard._storage.files import replacing
 from optax_gradguard._storage.format import NewerFormatError, whole_number
 from optax_gradguard._text.escaping import printable
 
@@ -19,7 +20,6 @@ FORMAT_NAME = "optax_gradguard.capture"
 FORMAT_VERSION = 1
 ARRAY_KINDS = ("jax", "weak", "key", "numpy", "numpy_scalar")
 
-_PARTIAL = ".npz.partial"
 _NAME = re.compile(r"run(\d+)-capture(\d+)\.npz(\.partial)?")
 
 
@@ -48,51 +48,36 @@ class Capture(NamedTuple):
     """The device's index, if these are only its blocks inside `shard_map` or `pmap`."""
 
 
-class Run:
+class CaptureFiles:
     """Writes captures under a run number that nothing else in the directory has."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.paths: list[Path] = []
-        self._number = 0
+        self._run = 0
 
-    def write(self, capture: Capture) -> None:
-        """Writes the next file, which gets its name only once it is whole."""
+    def write(self, capture: Capture, index: int) -> None:
+        """Writes the next file, or over an earlier one, which stays until the new one is whole."""
         self.directory.mkdir(parents=True, exist_ok=True)
-        path, partial = self._claim()
-        _write_whole(capture, path, partial)
-        self.paths.append(path)
-
-    def replace_last(self, capture: Capture) -> None:
-        """Writes over the latest file, which stays as it was until the new one is whole."""
-        _write_whole(capture, self.paths[-1], self.paths[-1].with_suffix(_PARTIAL))
-
-    def _claim(self) -> tuple[Path, Path]:
+        if index < len(self.paths):
+            return _write(capture, self.paths[index], may_exist=True)
         if not self.paths:
             names = map(_NAME.fullmatch, os.listdir(self.directory))
-            self._number = 1 + max((int(name[1]) for name in names if name), default=0)
+            self._run = 1 + max((int(name[1]) for name in names if name), default=0)
         while True:
-            path = self.directory / f"run{self._number}-capture{len(self.paths)}.npz"
-            partial = path.with_suffix(_PARTIAL)
-            # Only one process can create this file, so two never take the same name.
+            path = self.directory / f"run{self._run}-capture{index}.npz"
             with contextlib.suppress(FileExistsError):
-                partial.touch(exist_ok=False)
-                if not path.exists():
-                    return path, partial
-                partial.unlink()
-            self._number += 1
+                _write(capture, path, may_exist=False)
+                return self.paths.append(path)
+            self._run += 1
 
 
-def _write_whole(capture: Capture, path: Path, partial: Path) -> None:
-    try:
-        with partial.open("wb") as file:
-            np.savez(file, **_encode(capture))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
+def _write(capture: Capture, path: Path, may_exist: bool) -> None:
+    # Only one process can create the partial file, so two never take the same name.
+    with replacing(path, path.with_suffix(".npz.partial")) as file:
+        if path.exists() and not may_exist:
+            raise FileExistsError(path)
+        np.savez(file, **_encode(capture))
 
 
 def find_capture(place: Path, index: int) -> Path:

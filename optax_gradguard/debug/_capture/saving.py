@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from optax_gradguard._storage.captures import Capture, Run
+from optax_gradguard._storage.captures import Capture, CaptureFiles
 from optax_gradguard._text.escaping import printable
 from optax_gradguard.debug._capture.faults import HELD, NEW, SKIPS, UPDATES, VALUES, Check
 
@@ -30,7 +30,7 @@ class Saver:
     """
 
     def __init__(self, directory: Path, limit: int) -> None:
-        self.run, self.limit = Run(directory), limit
+        self.run, self.limit = CaptureFiles(directory), limit
         self.calls: list[Any] = []
         self.first_harm: int | None = None
         self.first_failure: str | None = None
@@ -83,10 +83,10 @@ class Saver:
 
     def _keep(self, capture: Capture, call: Any, is_harm: bool) -> None:
         if len(self.calls) < self.limit:
-            self.run.write(capture)
+            self.run.write(capture, len(self.calls))
             self.calls.append(call)
         else:
-            self.run.replace_last(capture)
+            self.run.write(capture, len(self.calls) - 1)
             self.calls[-1] = call
         if is_harm and self.first_harm is None:
             self.first_harm = len(self.calls) - 1
