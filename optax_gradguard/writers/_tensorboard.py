@@ -1,5 +1,6 @@
 """Writing event files for TensorBoard."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from optax_gradguard._run.model.totals import ROLLBACKS, SKIPS
 from optax_gradguard._run.read.adapters import PEAK_RATE, RATE_FACTOR
 from optax_gradguard._run.read.readings import Reading
 from optax_gradguard._run.views.logger_keys import scalar_names, scalar_prefix, subject_prefix
-from optax_gradguard._storage.event_files import EventFolder, require_tensorboard
+from optax_gradguard._storage.event_files import EventFolder, folder_address, require_tensorboard
 from optax_gradguard._storage.unwritten import NewStep, indices_with_norms
 from optax_gradguard.writers._writer import Batch, Item, Writer
 
@@ -30,7 +31,8 @@ class TensorBoardWriter(Writer):
 
     Args:
         logdir: The folder of the run. The first `write` creates it. On a resume, use the same
-            one: TensorBoard then hides the steps that are written again.
+            one: TensorBoard then hides the steps that are written again. A string may also be an
+            address that tensorboardX can write to, such as `"gs://bucket/run"`.
         prefix: What the tags of the norms start with. Keyword arguments keep their own names.
 
     Examples:
@@ -46,11 +48,7 @@ class TensorBoardWriter(Writer):
 
     def __init__(self, logdir: str | os.PathLike[str], *, prefix: str = "grad") -> None:
         super().__init__()
-        if not isinstance(logdir, str | os.PathLike):
-            raise TypeError(f"`logdir` must be a string or a path; got {logdir!r}.")
-        self.logdir = os.path.expanduser(logdir) or os.curdir
-        if os.path.isfile(self.logdir):
-            raise NotADirectoryError(f"`logdir` must be a folder; {self.logdir!r} is a file.")
+        self.logdir = folder_address(logdir)
         self._prefix = scalar_prefix(prefix)
         require_tensorboard()
         self._folders: dict[int, EventFolder] = {}
@@ -60,7 +58,8 @@ class TensorBoardWriter(Writer):
         for name, histogram in histograms.items():
             if np.ndim(histogram.bin_counts) != 1:
                 raise ValueError(f"`{name}` is a batch of histograms. Write them one by one.")
-        return {k: x for k, x in values.items() if k not in histograms}, histograms
+        # Fetched before the lock is taken: they may wait for a step whose stream needs it.
+        return {k: x for k, x in values.items() if k not in histograms}, jax.device_get(histograms)
 
     def _others_in(self, reading: Reading) -> dict[str, Any]:
         stats, start = reading.stats() or {}, self._start(reading.history.signal)
@@ -85,8 +84,7 @@ class TensorBoardWriter(Writer):
                 folder.add(entry.step, [{"tag": k, "simple_value": x} for k, x in values.items()])
             # A state's own histograms stay the same until it measures again.
             if item.others and (entries or indices_with_norms(history)):
-                others = jax.device_get(item.others).items()
-                histograms = [{"tag": tag, "histo": _histogram(x)} for tag, x in others]
+                histograms = [{"tag": k, "histo": _histogram(x)} for k, x in item.others.items()]
                 folder.add(int(history.steps[-1]), histograms)
 
     def _start(self, signal: str) -> str:
@@ -125,8 +123,9 @@ class TensorBoardWriter(Writer):
         return f"{path}_{len(taken)}" if path in taken else path
 
     def _close(self) -> None:
-        for folder in self._folders.values():
-            folder.close()
+        with contextlib.ExitStack() as closing:
+            for folder in self._folders.values():
+                closing.callback(folder.close)
 
 
 def _resume(
@@ -137,7 +136,7 @@ def _resume(
     A ring reaches back before the checkpoint. The folder has those steps already, with their
     losses, so they are left out of the entries that are returned.
     """
-    stored = folder.stored(tag, entries[0].step)
+    stored = folder.stored(tag, entries[0].step, entries[-1].step)
     hidden = entries[-1].step + 1
     for entry in entries:
         with np.errstate(over="ignore"):

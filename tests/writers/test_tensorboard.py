@@ -1,4 +1,6 @@
+import io
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -7,10 +9,11 @@ import optax
 import pytest
 
 import optax_gradguard as gg
+from optax_gradguard._storage import event_files
 from optax_gradguard.writers import TensorBoardWriter
 from tests.writers.runs import HOSTILE, NORMS, history_of, report, ring, states, statistics_of
 
-pytest.importorskip("tensorboardX")
+storage = pytest.importorskip("tensorboardX.record_writer")
 reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 
 
@@ -56,7 +59,9 @@ def test_after_a_resume_the_later_record_wins(tmp_path):
 
 
 @pytest.mark.parametrize("last_step", [60, 70], ids=["clean", "killed later"])
-def test_a_resume_with_a_long_ring_keeps_the_earlier_losses(tmp_path, last_step):
+def test_a_resume_with_a_long_ring_keeps_the_earlier_losses(tmp_path, last_step, monkeypatch):
+    monkeypatch.setattr(event_files, "_FULL_FILE_BYTES", 5000)
+
     def train(ends):
         with TensorBoardWriter(tmp_path) as writer:
             for end in ends:
@@ -68,6 +73,63 @@ def test_a_resume_with_a_long_ring_keeps_the_earlier_losses(tmp_path, last_step)
     train(range(70, 121, 10))
     assert series(tmp_path, "loss") == [(step, step) for step in range(1, 121)]
     assert [step for step, _ in series(tmp_path, "grad/norm/leaf0")] == list(range(1, 121))
+
+
+def test_a_resume_reads_only_the_files_that_it_needs_and_outlives_a_cut(tmp_path, monkeypatch):
+    monkeypatch.setattr(event_files, "_FULL_FILE_BYTES", 1000)
+    write(tmp_path, history_of(np.ones((98, 1))))
+    files, opened = sorted(tmp_path.iterdir()), []
+    files[-1].write_bytes(files[-1].read_bytes()[:-9])
+    read_file = event_files.EventFolder._read
+    monkeypatch.setattr(
+        event_files.EventFolder, "_read", lambda *x: opened.append(x[1]) or read_file(*x)
+    )
+    write(tmp_path, history_of(np.ones((5, 1)), first_step=96))
+    assert len(opened) <= 2 < len(files)
+    assert series(tmp_path, "grad/norm/leaf0") == [(step, 1) for step in range(1, 101)]
+
+
+def test_a_full_disk_is_an_error_at_each_write_and_the_run_goes_on_after_it(tmp_path, disk_of):
+    with TensorBoardWriter(tmp_path) as writer:
+        writer.write(history_of([[1]]))
+        for step in range(2, 30):
+            with disk_of(60), pytest.raises(OSError, match=r"too large.*tfevents"):
+                writer.write(history_of([[1]], first_step=step))
+        writer.write(history_of([[3]], first_step=30))
+        assert series(tmp_path, "grad/norm/leaf0") == [(1, 1), (30, 3)]
+    assert len(list(tmp_path.iterdir())) <= 3
+
+
+def test_a_bucket_gets_all_events_in_few_uploads(tmp_path, monkeypatch):
+    uploads = []
+
+    class Bucket(io.BytesIO):
+        directory_check = staticmethod(len)
+        open = staticmethod(lambda path: Bucket())
+
+        def flush(self):
+            uploads.append(self.getvalue())
+
+        def close(self):
+            self.flush()
+
+    monkeypatch.setitem(storage.REGISTERED_FACTORIES, "mock", Bucket)
+    monkeypatch.setattr(event_files, "_SECONDS_BETWEEN_UPLOADS", float("inf"))
+    write("mock://bucket/run", history_of([[1], [2], [3]]))
+    (tmp_path / "events.out.tfevents.1").write_bytes(uploads[-1])
+    assert series(tmp_path, "grad/norm/leaf0") == [(1, 1), (2, 2), (3, 3)]
+    assert len({*uploads}) == 2
+    for address in (Path("mock://bucket/run"), "unknown://bucket/run"):
+        with pytest.raises(ValueError, match="`logdir` must be on a local or mounted disk"):
+            TensorBoardWriter(address)
+
+
+def test_a_change_of_directory_does_not_move_the_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with TensorBoardWriter("run") as writer:
+        monkeypatch.chdir(tmp_path.parent)
+        writer.write(history_of([[1]]))
+    assert series(tmp_path / "run", "grad/norm/leaf0") == [(1, 1)]
 
 
 def test_each_source_and_member_is_a_run_of_its_own(tmp_path):
