@@ -6,6 +6,10 @@ import pytest
 
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# XLA's earlier code generator compiles small kernels several times as fast, and tests spend most of
+# their time on that. A later jaxlib aborts on the flag, and `make test-newest` runs without it.
+if jax.__version_info__ <= (0, 10, 2):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
