@@ -26,6 +26,7 @@ _SHARE_OF_LOSS, _SHARE_OF_PROGRESS = 0.06, 0.2
 _SHALLOW_NOISE, _DEEP_NOISE = 1.0, 0.5
 # A first loss this many times the next ones was a bad start, and is no measure of the run.
 _BAD_START = 10
+# The level of the loss rests on about five steps, so that it shows a setback soon.
 _LEVEL_RATE = 0.2
 # Few examples feel a change to a leaf of which a batch uses less than this share.
 _SPARSE = 0.25

@@ -12,15 +12,21 @@ import numpy as np
 from optax_gradguard._core.stabilize_state import LossMemory
 
 WINDOW = 16
+"""Long enough for its median to ignore a burst of bad batches, and still to show a rise in 9."""
 WORST = 1e30
 """Stands for a loss that is not finite. Differences of it are still finite."""
 
 # The start is known from one loss only, so the run may be this many deviations above it by chance.
 _LUCKY_START = 1.5
+# A rise counts from this many deviations of one loss, which a median hardly reaches by chance.
 _DEVIATIONS = 3.0
+# It must also give back this share of the progress, or a run with no noise would count any wobble.
 _SHARE_OF_PROGRESS = 0.1
+# A change under this share of the loss is float32's rounding of a sum.
 _ROUNDING = 1e-5
+# The noise at most doubles in 50 steps, so that a divergence is not learned as noise.
 _NOISE_RATE = 0.02
+# After a false alarm the margin is wider. It narrows again over about a thousand steps.
 _SLACK_DECAY = 0.999
 
 

@@ -19,6 +19,7 @@ from optax_gradguard._transforms.stabilize.load import FIRST_STEPS, age, measure
 _DEEP_BAND, _SHALLOW_BAND = 3.0, 5.0
 # A run is let go at this share of the band, so that one near its edge is not cut on and off.
 _RELEASE = 0.7
+# The factor falls on the mean of about 5 steps, and is held only by a load that lasts for about 20.
 _RECENT_RATE, _LASTING_RATE = 0.2, 0.05
 # One step counts as at most this many times the mean, so that a bad batch leaves no mark.
 _MOST_COUNTED = 4.0
@@ -33,11 +34,13 @@ _MOST_SETTLED = 3.0
 _WITHOUT_LOSS = 2.0
 # A noisy loss meets one prediction to within this share by chance, but hardly four in a row.
 _TOLERANCE, _CONVINCING = 0.15, 4
+# Each further true prediction doubles the load allowed, and a false one takes a third off again.
 _EARNED, _LOST = math.log(2), math.log(1.5)
 # What a rollback divides the factor by. Much less, and a run needs several to be saved.
 _AFTER_ROLLBACK = 5.0
 # Loads are kept under this, so that their means and inverses stay finite.
 _MOST_LOAD = 1e12
+# Keeps the derivative of a root finite at zero.
 _TINY = 1e-30
 
 

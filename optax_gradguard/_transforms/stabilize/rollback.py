@@ -24,18 +24,24 @@ from optax_gradguard._measure.norms import sum_in_place, widen
 from optax_gradguard._transforms.stabilize.loss_watch import WINDOW, WORST
 
 SKIPS_IN_A_ROW = 8
+"""So many are taken for params that fail on every batch. Fewer may be a stretch of bad data."""
 
 # Two steps at each place, since `params + (snapshot - params)` is rounded the first time.
 _ROUND = 4
-_LEAST_ROUNDS = 2
-_MOST_ROUNDS = 6
+# A probe trains nothing, so it is kept short. One round alone could be decided by one batch.
+_LEAST_ROUNDS, _MOST_ROUNDS = 2, 6
+# Evidence is in units of the loss's noise. A round counts for no more, so that no outlier decides.
 _MOST_EVIDENCE_OF_A_ROUND = 2.5
+# The snapshot wins at this many deviations of the sum, which chance gives once in a few hundred.
 _SIGNIFICANT = 2.8
+# With less evidence than this for each round, the snapshot will hardly win in the rounds left.
 _WORTH_ANOTHER_ROUND = 0.6
+# The unit is at least this share of the rise, or a quiet loss would make any small lead count.
 _SHARE_OF_RISE = 0.2
 # The share of the snapshot's lead that the gradient must bear out. A dead model's gradient shows
 # nothing, so it need only not deny it, unless the loss had risen for some other reason before.
 _SUPPORT, _SUPPORT_IF_RISEN = -0.1, 0.5
+# The value of `probe_step` on the way back to the snapshot.
 _SETTLING = -1
 
 
