@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import itertools
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.custom_batching
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -18,36 +21,72 @@ from optax_gradguard._jax.devices import on_one_device, varying_axes
 Index = tuple[int, ...]
 
 
+def has_cpu() -> bool:
+    """Whether JAX has a CPU backend, where it puts the arrays of every callback."""
+    try:
+        return bool(jax.local_devices(backend="cpu"))
+    except RuntimeError:
+        return False
+
+
+def require_host() -> None:
+    """Raises now, while tracing, if a call of the host would raise in the middle of the run."""
+    if not has_cpu():
+        raise RuntimeError(
+            "A compiled step can call the host only if JAX has its CPU backend. Add it to "
+            "JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu."
+        )
+
+
+def warn_and_go_on(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warns, and never raises, even where warnings are errors: that would end the step."""
+    try:
+        warnings.warn(message, category, stacklevel=2)
+    except Exception:
+        with contextlib.suppress(OSError, ValueError):  # The full disk may hold stderr too.
+            print(message, file=sys.stderr)
+
+
+def is_offloaded(x: Any) -> bool:
+    """Whether an array lies in the host's memory, where the device cannot compute with it."""
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def on_device(tree: Any) -> Any:
+    """The same traced arrays, with those that are offloaded brought to the device."""
+    return jax.tree.map(
+        lambda x: jax.device_put(x, jax.memory.Space.Device) if is_offloaded(x) else x, tree
+    )
+
+
 def call_host_when(
-    is_due: jax.Array | None, function: Callable[[tuple[int, ...], Any], None], arrays: Any
+    is_due: jax.Array | None, function: Callable[[Index, Any], None], arrays: Any, inputs: Any
 ) -> jax.Array:
     """Calls `function(device, arrays)` with NumPy arrays, if `is_due` is true or None.
 
     Under `vmap` there is one call if any member is due, and the arrays have the batch axes in
     front. Inside `shard_map` or `pmap`, `device` is the index along the axes where the arrays may
-    differ. Along the other axes only the first device calls.
+    differ. Of the devices that have equal arrays one calls, and of several processes the first
+    gets a call. `inputs` are arrays of the step, whose types tell which devices it runs on.
 
     Returns:
         True, once the call is over. Pass it to `after`, or the call may be optimised away.
     """
-    with jax.named_scope(scopes.HOST):
-        return _call_host_when(is_due, function, arrays)
+    require_host()
+    has_result, caller = _can_return(), _device_of_first_process([arrays, inputs])
+    first_heard: dict[Index, Index] = {}
 
-
-def _call_host_when(
-    is_due: jax.Array | None, function: Callable[[tuple[int, ...], Any], None], arrays: Any
-) -> jax.Array:
-    is_due, device = _once_for_equal_devices(is_due, arrays)
-    has_result = _can_return()
-
-    def on_host(device: list[Any], arrays: Any) -> Any:
-        function(tuple(int(np.ravel(i)[0]) for i in device), jax.tree.map(np.array, arrays))
+    def on_host(indices: list[list[Any]], arrays: Any) -> Any:
+        device, replica = (tuple(int(np.ravel(i)[0]) for i in index) for index in indices)
+        # A trace cannot tell which replicas are in which process, so there all of them call.
+        if first_heard.setdefault(device, replica) == replica:
+            function(device, jax.tree.map(np.array, arrays))
         return np.True_
 
     # Plain `vmap` would turn the branch into a select, and call once for each member at each step.
     @jax.custom_batching.custom_vmap
     def call(is_due: jax.Array | None, *operands: Any) -> jax.Array:
-        send = functools.partial(_send, on_host, has_result, *operands)
+        send = functools.partial(_send, on_host, has_result, *operands, caller=caller)
         return send() if is_due is None else _when(is_due, send, has_result)
 
     @call.def_vmap
@@ -57,8 +96,24 @@ def _call_host_when(
 
         return call(*jax.tree.map(spread, list(operands), list(is_batched))), False
 
-    # JAX 0.7 drops a `custom_vmap` whose result is unused, whatever effects it has.
-    return call(is_due, device, lax.stop_gradient(arrays))
+    with jax.named_scope(scopes.HOST):
+        device, replica = _place_in_mesh(arrays)
+        is_due = _in_first(replica, is_due) if jax.process_count() == 1 else is_due
+        # JAX 0.7 drops a `custom_vmap` whose result is unused, whatever effects it has.
+        return call(is_due, [device, replica], lax.stop_gradient(arrays))
+
+
+def _device_of_first_process(arrays: Any) -> Any:
+    """The device to call from, if the program spans all processes.
+
+    Left alone, JAX takes the first device of the mesh, in whichever process that is.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if jax.process_count() == 1 or mesh.manual_axes:
+        return None
+    types = [jax.typeof(x) for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array)]
+    sizes = {mesh.size, *(x.sharding.mesh.size for x in types)}
+    return jax.local_devices(process_index=0)[0] if jax.device_count() in sizes else None
 
 
 def _can_return() -> bool:
@@ -68,10 +123,17 @@ def _can_return() -> bool:
     return on_one_device() and not jax.sharding.get_abstract_mesh().manual_axes
 
 
-def _send(on_host: Callable[..., Any], has_result: bool, *operands: Any) -> jax.Array:
+def _send(
+    on_host: Callable[..., Any], has_result: bool, *operands: Any, caller: Any = None
+) -> jax.Array:
+    operands, answer = on_device(operands), jax.ShapeDtypeStruct((), bool)
     if has_result:
-        return jax.pure_callback(on_host, jax.ShapeDtypeStruct((), bool), *operands)
-    jax.debug.callback(on_host, *operands)
+        return jax.pure_callback(on_host, answer, *operands)
+    if caller is None:
+        jax.debug.callback(on_host, *operands)
+    else:
+        sharding = jax.sharding.SingleDeviceSharding(caller)
+        jax.experimental.io_callback(on_host, answer, *operands, sharding=sharding)
     return jnp.array(True)
 
 
@@ -80,17 +142,22 @@ def _when(is_due: jax.Array, send: Callable[[], jax.Array], has_result: bool) ->
     return done if has_result else jnp.array(True)
 
 
-def _once_for_equal_devices(is_due: Any, arrays: Any) -> tuple[Any, list[jax.Array]]:
-    """Leaves one device due along the axes where the arrays agree, and indexes the other axes."""
-    device = []
+def _place_in_mesh(arrays: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+    """This device's index along the manual axes where the arrays may differ, and along the rest."""
+    device, replica = [], []
     for axis in jax.sharding.get_abstract_mesh().manual_axes:
         index = lax.axis_index(axis)
         is_tracked = axis in varying_axes(index)
-        if is_tracked and not any(axis in varying_axes(x) for x in jax.tree.leaves(arrays)):
-            is_due = index == 0 if is_due is None else is_due & (index == 0)
-        else:
-            device.append(index)
-    return is_due, device
+        differs = any(axis in varying_axes(x) for x in jax.tree.leaves(arrays))
+        (replica if is_tracked and not differs else device).append(index)
+    return device, replica
+
+
+def _in_first(replica: list[jax.Array], is_due: Any) -> Any:
+    """Leaves only the first replica due."""
+    for index in replica:
+        is_due = index == 0 if is_due is None else is_due & (index == 0)
+    return is_due
 
 
 def offer_to_host(
@@ -111,6 +178,13 @@ def offer_to_host(
         None if the call is sure to be made. Otherwise True, once the call is over: pass that to
         `after_everywhere`. This is faster, and happens only if the caller says that it `will_wait`.
     """
+    require_host()
+    mesh = jax.sharding.get_abstract_mesh()
+    if 0 < len(mesh.manual_axes) < len(mesh.axis_names):
+        raise RuntimeError(
+            "JAX cannot ask the host inside a `shard_map` that leaves some axes to the compiler. "
+            "Put `capture` around the mapped function, or make all of its axes manual."
+        )
     has_result = will_wait and _can_return()
 
     def offer(axes: list[tuple[bool, ...]]) -> Callable[..., jax.Array]:
@@ -155,9 +229,9 @@ def offer_to_host(
         return call
 
     with jax.named_scope(scopes.HOST):
-        is_due, device = _once_for_equal_devices(is_due, [summary, arrays])
+        device, replica = _place_in_mesh([summary, arrays])
         operands = [jnp.array(device, jnp.int32), summary, *lax.stop_gradient(arrays)]
-        done = offer([()] * len(operands))(is_due, *operands)
+        done = offer([()] * len(operands))(_in_first(replica, is_due), *operands)
         if has_result:
             return done
         # JAX 0.7 drops a `custom_vmap` whose result is unused. It keeps this branch, which is
@@ -191,6 +265,11 @@ def wait_for_calls() -> None:
     for array in jax.live_arrays():
         with contextlib.suppress(RuntimeError):  # A step that failed is its caller's to hear of.
             array.block_until_ready()
-    # The results of a step may have been dropped. A device runs this after it all the same.
-    jax.jit(lambda: jax.debug.callback(lambda: None))()
-    jax.effects_barrier()
+    if has_cpu():
+        _call_nothing()  # The results of a step may have been dropped. This runs after it anyway.
+        jax.effects_barrier()
+
+
+@jax.jit
+def _call_nothing() -> None:
+    jax.debug.callback(lambda: None)

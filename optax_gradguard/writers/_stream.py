@@ -1,7 +1,6 @@
 """Logging from inside a compiled step."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +13,10 @@ from optax_gradguard._core.checks import check_count, require_state
 from optax_gradguard._core.manifest import write_manifest
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.stream_state import StreamState
-from optax_gradguard._jax.callbacks import after, call_host_when
+from optax_gradguard._jax.callbacks import after, call_host_when, require_host, warn_and_go_on
 from optax_gradguard._run.find.finder import Found, find_states
 from optax_gradguard._run.read.readings import main_first, readings_of
+from optax_gradguard._text.escaping import printable
 from optax_gradguard._transforms.wrapping import Optimizer, as_transformation
 from optax_gradguard.writers._writer import Writer
 
@@ -64,6 +64,7 @@ def stream(
     send = _sender(writer)
 
     def init(params: optax.Params) -> Any:
+        require_host()
         inner_state = inner.init(params)
         ring = getattr(_states(inner_state)[0].state, "ring", None)
         # A loss is written with its step's norms, so no more are kept than the ring has steps.
@@ -87,7 +88,8 @@ def stream(
             is_due = (step % every == 0) | begins.any()
         # The host must not hold on to tracers.
         places = [found._replace(state=None, wrappers={}) for found in states]
-        done = call_host_when(is_due, functools.partial(send, places), [x.arrays() for x in states])
+        arrays = [found.arrays() for found in states]
+        done = call_host_when(is_due, functools.partial(send, places), arrays, (updates, params))
         # A loop may keep only the params or only the state, so both depend on the call.
         return after(done, updates), new._replace(loss_steps=after(done, new.loss_steps))
 
@@ -136,9 +138,10 @@ def _sender(writer: Writer) -> Callable[..., None]:
         try:
             readings = readings_of(places, arrays)
             writer._write_readings([x._replace(member=device + x.member) for x in readings], {}, {})
-        except (OSError, ValueError) as error:
+        except Exception as error:
             if not has_warned:
                 has_warned = True
-                warnings.warn(f"The stream could not write, and trains on: {error}", stacklevel=1)
+                cause = printable(f"{type(error).__name__}: {error}")
+                warn_and_go_on(f"The stream could not write, and trains on ({cause}).", UserWarning)
 
     return send

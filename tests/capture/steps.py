@@ -40,3 +40,17 @@ def loop(step, state, xs):
 def saved_steps(captured, like):
     """The step of each capture, for batches from `batches`."""
     return [int(gg.load_capture(path, like)[-1][0]) - 1 for path in captured.paths]
+
+
+def without_cpu_backend(monkeypatch):
+    """Has JAX answer as it does under JAX_PLATFORMS=cuda, where any callback fails."""
+    local_devices = jax.local_devices
+
+    def only_default(process_index=None, backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")
+        return local_devices(process_index)
+
+    monkeypatch.setattr(jax, "local_devices", only_default)
+    monkeypatch.setattr(jax, "pure_callback", None)
+    monkeypatch.setattr(jax.debug, "callback", None)

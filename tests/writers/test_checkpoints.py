@@ -15,11 +15,13 @@ from tests.support import finish, import_nnx, start_python
 from tests.writers.runs import assert_same_history, ring, states
 
 ocp = pytest.importorskip("orbax.checkpoint")
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 SAVE_FROM_A_MESH = """
 import sys, jax, jax.numpy as jnp, optax, optax_gradguard as gg, orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
+jax.config.update("jax_disable_most_optimizations", True)
 mesh = Mesh(jax.devices(), ["data"])
 grads = {"w": jax.device_put(jnp.full(16, 5.0), NamedSharding(mesh, P("data")))}
 tx = gg.guard_anomalous_norms(optax.adam(0.1), max_norm=1.0, history=2)

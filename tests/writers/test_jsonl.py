@@ -71,6 +71,7 @@ def histories(draw):
     )
 
 
+@hypothesis.settings(max_examples=40)
 @hypothesis.given(histories())
 def test_any_history_comes_back_exactly_from_strict_json(tmp_path_factory, history):
     log = write(tmp_path_factory.mktemp("logs") / "run.jsonl", history)

@@ -7,7 +7,7 @@ import optax_gradguard as gg
 from tests.support import ROOT, python_blocks
 
 
-@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 def test_the_examples_run(cli, tmp_path, monkeypatch):
     pytest.importorskip("tensorboardX")
     monkeypatch.chdir(tmp_path)

@@ -1,28 +1,10 @@
 import importlib.util
-import socket
+from pathlib import Path
 
 import pytest
 
 import optax_gradguard as gg
-from tests.support import finish, start_python
-
-DISTRIBUTED = """
-import sys, jax, optax_gradguard as gg
-
-address, rank, folder, has_tensorboard = sys.argv[1:]
-# Made before `initialize`, which fails if a backend has been started.
-writers = [gg.writers.JsonlWriter(f"{folder}/{rank}/run.jsonl")]
-if has_tensorboard == "True":
-    writers.append(gg.writers.TensorBoardWriter(f"{folder}/{rank}/events"))
-jax.distributed.initialize(
-    address, num_processes=2, process_id=int(rank), coordinator_bind_address=address
-)
-tx = gg.track_grad_norms()
-_, state = jax.jit(lambda grads: tx.update(grads, tx.init(grads)))({"w": 3.0})
-for writer in writers:
-    with writer:
-        writer.write(gg.read_report(state), loss=0.5)
-"""
+from tests.support import run_two_processes, start_python
 
 ENDLESS = """
 import itertools, sys, optax_gradguard as gg
@@ -35,24 +17,14 @@ for step in itertools.count(1):
 """
 
 
-def test_only_the_leading_process_writes(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    has_tensorboard = importlib.util.find_spec("tensorboardX") is not None
-    processes = [
-        start_python("-c", DISTRIBUTED, address, rank, tmp_path, has_tensorboard, cpu_devices=1)
-        for rank in range(2)
-    ]
-    try:
-        for process in processes:
-            finish(process)
-    finally:
-        for process in processes:
-            process.kill()
+def test_the_first_process_writes_one_log_wherever_the_mesh_begins(tmp_path):
+    run_two_processes(Path(__file__).with_name("one_of_two_processes.py"), tmp_path)
     assert [folder.name for folder in tmp_path.iterdir()] == ["0"]
-    assert gg.load_history(tmp_path / "0/run.jsonl").norms.tolist() == [[3]]
-    assert len(list(tmp_path.glob("0/events/*"))) == has_tensorboard
+    for name, steps in {"written": 1, "local": 4, "jit": 4, "shard_map": 4}.items():
+        log = tmp_path / f"0/{name}.jsonl"
+        assert gg.load_history(log).norms.tolist() == [[5]] * steps
+        assert log.read_text().count('"norms"') == steps
+    assert len(list(tmp_path.glob("0/events/*"))) == bool(importlib.util.find_spec("tensorboardX"))
 
 
 @pytest.mark.filterwarnings("ignore:.*was cut off")

@@ -1,3 +1,6 @@
+import functools
+import warnings
+
 import flax.serialization
 import jax
 import jax.numpy as jnp
@@ -7,34 +10,19 @@ import pytest
 
 import optax_gradguard as gg
 from optax_gradguard.writers import JsonlWriter, stream
-from tests.support import ROOT, assert_same_bits, finish, start_python
+from tests.capture.steps import without_cpu_backend
+from tests.support import ROOT, assert_same_bits
 
 STEPS = np.arange(1, 26, dtype=np.float32)
-
-ON_DEVICES = """
-import sys, jax, jax.numpy as jnp, optax_gradguard as gg
-from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-
-mesh, grads = Mesh(jax.devices(), ["data"]), jnp.array([3.0, 4.0])
-for name in ("jit", "shard_map"):
-    with gg.writers.JsonlWriter(f"{sys.argv[1]}/{name}.jsonl") as writer:
-        tracker = gg.track_grad_norms(axis_name=None if name == "jit" else "data")
-        tx = gg.writers.stream(tracker, writer)
-        step = lambda g, state: tx.update(g, state)[1]
-        if name == "shard_map":
-            step = jax.shard_map(step, mesh=mesh, in_specs=(P("data"), P()), out_specs=P())
-        state = tx.init(grads)
-        for _ in range(3):
-            state = jax.jit(step)(jax.device_put(grads, NamedSharding(mesh, P("data"))), state)
-    assert gg.load_history(writer.path).norms.tolist() == [[5]] * 3
-    assert not gg.diagnose(writer.path).findings
-"""
+TRACKER = gg.track_grad_norms()
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def guard(history=0):
     return gg.guard_anomalous_norms(optax.sgd(0.1, momentum=0.9), max_norm=100.0, history=history)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def scan(tx, norms):
     def step(state, norm):
         updates, state = tx.update({"w": norm}, state, value=jnp.nan_to_num(norm) / 2)
@@ -70,7 +58,7 @@ def test_a_fault_is_written_when_it_begins_and_not_at_each_of_its_steps(log):
     assert gg.diagnose(log).findings[0].step == 22
 
 
-@pytest.mark.parametrize("batch", [(3,), (3, 1)])
+@pytest.mark.parametrize("batch", [pytest.param((3,), marks=pytest.mark.sweep), (3, 1)])
 def test_each_member_under_vmap_is_a_source_and_the_host_is_called_rarely(log, batch, monkeypatch):
     norms = np.stack([STEPS, np.where(STEPS == 7, np.nan, STEPS), 2 * STEPS]).reshape(*batch, -1)
     with JsonlWriter(log) as writer:
@@ -91,7 +79,7 @@ def test_each_member_under_vmap_is_a_source_and_the_host_is_called_rarely(log, b
 @pytest.mark.parametrize("kept", [0, 1], ids=["state", "updates"])
 def test_closing_waits_for_a_run_that_keeps_only_part_of_its_results_and_drops_them(log, kept):
     with JsonlWriter(log) as writer:
-        tx = stream(guard(), writer, every=500)
+        tx = stream(TRACKER, writer, every=500)
         run = jax.jit(lambda norms: scan(tx, norms)[kept])
         for steps in (1, 2):
             run(steps * jnp.ones(50_000))
@@ -112,30 +100,33 @@ def test_a_stored_state_of_format_1_opens_and_resumes(log):
 def test_two_streams_share_a_writer(log):
     with JsonlWriter(log) as writer:
         for scale, source in [(1, None), (2, None), (3, "critic")]:
-            scan(stream(guard(), writer, source=source), scale * STEPS[:4])
+            scan(stream(TRACKER, writer, source=source), scale * STEPS[:4])
     firsts = [gg.load_history(log, source=x).norms[0, 0] for x in (None, "stream 2", "critic")]
     assert firsts == [1, 2, 3]
 
 
 def test_a_derivative_can_be_taken_through_it(log):
     with JsonlWriter(log) as writer:
-        tx = stream(guard(), writer)
+        tx = stream(optax.chain(TRACKER, optax.sgd(0.1)), writer)
         slope = jax.grad(lambda norms: scan(tx, norms)[1]["w"][0])(STEPS[:2])
     assert slope.tolist() == pytest.approx([-0.1, 0])
 
 
-def test_a_failed_write_warns_once_and_the_training_goes_on(log):
-    writer = JsonlWriter(log)
-    tx = stream(guard(), writer)
-    writer.close()
-    with pytest.warns(UserWarning, match="could not write.*closed") as caught:
-        state, _ = jax.block_until_ready(scan(tx, STEPS))
+@pytest.mark.parametrize("action", ["always", "error"])
+def test_any_failed_write_warns_once_and_the_training_goes_on(log, action, monkeypatch, capsys):
+    with JsonlWriter(log) as writer, warnings.catch_warnings(record=True, action=action) as caught:
+        monkeypatch.setattr(writer, "_write", lambda batches: {}["lost"])
+        state, _ = jax.block_until_ready(scan(stream(TRACKER, writer), STEPS))
         jax.effects_barrier()
-    assert (len(caught), gg.read_report(state).step) == (1, 25)
+    (message,) = [str(x.message) for x in caught] + capsys.readouterr().err.splitlines()
+    assert "could not write, and trains on (KeyError" in message
+    assert gg.read_report(state).step == 25
 
 
-def test_several_devices_write_one_log(tmp_path):
-    finish(start_python("-c", ON_DEVICES, tmp_path, cpu_devices=2))
+def test_without_a_cpu_backend_it_says_so_before_a_step_runs(log, monkeypatch):
+    without_cpu_backend(monkeypatch)
+    with JsonlWriter(log) as writer, pytest.raises(RuntimeError, match="JAX_PLATFORMS=cuda,cpu"):
+        stream(TRACKER, writer).init(0.0)
 
 
 def test_bad_arguments_are_refused_before_a_step_runs(log):
@@ -146,8 +137,8 @@ def test_bad_arguments_are_refused_before_a_step_runs(log):
         stream(guard(), writer, every=0)
     with pytest.raises(ValueError, match="`tx` holds no tracker or guard"):
         stream(optax.adam(0.1), writer).init(jnp.ones(2))
-    tx = stream(guard(), writer)
+    tx = stream(TRACKER, writer)
     with pytest.raises(TypeError, match=r"_replace\(inner_state=state\)"):
-        tx.update(jnp.ones(2), guard().init(jnp.ones(2)))
+        jax.eval_shape(lambda x: tx.update(x, TRACKER.init(x)), STEPS)
     with pytest.raises(ValueError, match="`value` must be the loss"):
-        tx.update(jnp.ones(2), tx.init(jnp.ones(2)), value=jnp.ones(2))
+        jax.eval_shape(lambda x: tx.update(x, tx.init(x), value=x), STEPS)

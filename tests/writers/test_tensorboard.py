@@ -140,10 +140,11 @@ def test_each_source_and_member_is_a_run_of_its_own(tmp_path):
     assert series(tmp_path / "seeds/member_1", "grad/norm/a") == [(1, 3), (2, 30)]
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_state_has_the_tags_of_to_scalars_and_its_histograms(tmp_path):
     tx = optax.chain(gg.track_grad_stats(histogram_bins=2), gg.stabilize(optax.sgd(1.0)))
     params = {"w": jnp.array([1.0, 3.0])}
-    _, state = jax.jit(tx.update)(params, tx.init(params), params)
+    _, state = jax.jit(lambda x: tx.update(x, tx.init(x), x))(params)
     write(tmp_path, state, state)
     for tag, value in gg.read_report(state).to_scalars().items():
         assert series(tmp_path, tag) == [(1, value)]
