@@ -13,7 +13,8 @@ from jax import lax
 
 import optax_gradguard as gg
 from optax_gradguard._jax.jaxprs import walk
-from tests.capture.steps import batches, loop, saved_steps, start, step_of
+from optax_gradguard.debug._capture.faults import Check
+from tests.capture.steps import batches, loop, saved_steps, start, step_of, without_cpu_backend
 from tests.support import assert_same_bits, import_nnx
 
 TX = optax.apply_if_finite(optax.sgd(0.01, momentum=0.9), 10)
@@ -218,9 +219,93 @@ def test_a_train_state_loads_like_its_first_value(tmp_path):
     assert state.step == 2
 
 
-def test_an_error_of_the_step_passes_through(tmp_path):
+def test_an_error_of_the_step_passes_through_and_each_kind_is_saved(tmp_path):
+    def step(batch):
+        return {"x": batch["x"]}[batch["name"]] / int(batch["size"])
+
+    captured, like = gg.capture(step, tmp_path, limit=1), ({"x": 0, "name": "", "size": ""},)
+    for name, size, error in [
+        ("y", "1", KeyError),
+        ("x", "a1", ValueError),
+        ("x", "a2", ValueError),
+    ]:
+        with pytest.raises(error):
+            captured({"x": 4, "name": name, "size": size})
+    assert captured({"x": 4, "name": "x", "size": "2"}) == 2
+    assert [gg.load_capture(path, like)[0]["size"] for path in captured.paths] == ["1", "a1"]
+    assert "Call 1 was saved" in (hint := captured.explain().hint) and "(KeyError)" in hint
+
+
+def solve(w, x):
+    """Raises on the device, as a solver of diffrax does at `max_steps`."""
+    return eqx.error_if(w + x, x < 0, "The maximum number of solver steps was reached.")
+
+
+@pytest.mark.parametrize(
+    "inside", [eqx.filter_jit, donating, lambda f: eqx.filter_jit(f, donate="all")]
+)
+def test_a_step_that_raises_on_the_device_is_saved_though_it_donates(inside, tmp_path):
+    captured, w = gg.capture(inside(solve), tmp_path), jnp.zeros(())
+    with pytest.raises(Exception, match="solver steps"):
+        for x in (1.0, 2.0, -5.0):
+            w = captured(w, jnp.float32(x))
+        w.block_until_ready()
+    assert gg.load_capture(tmp_path, (0.0, 0.0)) == (3, -5)
+    assert "Call 3 was saved" in captured.explain().hint
+
+
+def test_a_step_that_raises_after_it_has_returned_is_saved(tmp_path, monkeypatch):
+    class Failed:
+        """The result of a step that failed while an accelerator ran it."""
+
+        is_fully_addressable = True
+        is_ready = staticmethod(lambda: True)
+
+        def __array__(self, *_, **__):
+            raise jax.errors.JaxRuntimeError("INTERNAL: CpuCallback error")
+
+    monkeypatch.setattr(Check, "codes", lambda *_: Failed())
+    gg.capture(lambda x: x, tmp_path)(jnp.float32(7))
+    assert gg.load_capture(tmp_path, (0.0,)) == (7,)
+
+
+def test_an_error_while_tracing_passes_through_with_nothing_to_save(tmp_path):
     with pytest.raises(KeyError, match="missing"):
-        gg.capture(jax.jit(lambda state: state["missing"]), tmp_path)({})
+        jax.jit(gg.capture(lambda state: state["missing"], tmp_path))({"w": 1.0})
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("inside", "outside"), [(donating, same), (same, jax.jit)])
+def test_an_argument_in_the_hosts_memory(inside, outside, tmp_path):
+    def step(moment, x):
+        moment = jax.device_put(moment, jax.memory.Space.Device) + jnp.sqrt(x)
+        return jax.device_put(moment, jax.memory.Space.Host)
+
+    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    captured, moment = gg.capture(inside(step), tmp_path), jax.device_put(jnp.ones(2), host)
+    step_fn = outside(captured)
+    for x in (4.0, 9.0, -1.0):
+        moment = step_fn(moment, jnp.float32(x))
+    saved, x = gg.load_capture(tmp_path, (jax.ShapeDtypeStruct((2,), "f4", sharding=host), 0.0))
+    assert (np.asarray(saved).tolist(), x, saved.sharding) == ([6, 6], -1, host)
+
+
+def test_without_a_cpu_backend_a_loop_is_watched_and_a_trace_warns(tmp_path, monkeypatch):
+    without_cpu_backend(monkeypatch)
+    looped, traced = (gg.capture(jnp.log, tmp_path) for _ in range(2))
+    with pytest.warns(RuntimeWarning, match="cannot watch.*JAX_PLATFORMS=cuda,cpu"):
+        assert np.isnan(jax.jit(traced)(jnp.float32(-2)))
+    assert "JAX_PLATFORMS" in traced.explain().hint
+    looped(jnp.float32(-1))
+    assert gg.load_capture(tmp_path, (0.0,)) == (-1,)
+
+
+def test_inside_a_partly_manual_shard_map_it_warns_and_trains_on(tmp_path):
+    mesh = jax.make_mesh((1, 1), ("a", "b"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    spec, captured = jax.P("a"), gg.capture(jnp.sqrt, tmp_path)
+    mapped = jax.shard_map(captured, mesh=mesh, in_specs=spec, out_specs=spec, axis_names={"a"})
+    with pytest.warns(RuntimeWarning, match="cannot watch.*around the mapped function"):
+        assert jax.jit(mapped)(jnp.array([4.0])) == 2
 
 
 @pytest.mark.sweep

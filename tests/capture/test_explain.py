@@ -11,8 +11,6 @@ from optax_gradguard.debug._origins import hints
 from tests.capture.steps import batches, loop, start, step_of
 from tests.support import import_nnx, python_blocks
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 TX = optax.apply_if_finite(optax.sgd(0.01), 10)
 
 

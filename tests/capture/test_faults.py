@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax import lax
@@ -213,13 +214,60 @@ def test_a_metric_that_is_always_nan_leaves_room_for_the_step_that_does_harm(run
     assert captured.explain(2).operands == (-6,)
 
 
-def test_a_capture_that_is_no_repeat_is_never_replaced(tmp_path):
+def test_a_new_kind_goes_over_the_limit_where_no_capture_is_a_repeat(tmp_path):
     def step(w, x):
         return w - jnp.sqrt(x + 2), {"first": 1 / x, "second": 1 / (x + 1)}
 
-    xs = jnp.array([0.0, -1, -3])
+    xs = jnp.array([0.0, -1, 0, -3, -4])
     captured = looped(step, jnp.ones(3), xs, tmp_path, limit=2)
-    assert [gg.load_capture(path, (jnp.ones(3), xs[0]))[1] for path in captured.paths] == [0, -1]
+    saved = [gg.load_capture(path, (jnp.ones(3), xs[0]))[1] for path in captured.paths]
+    assert saved == [0, -1, -3]
+
+
+def test_many_kinds_do_not_fill_the_disk_and_the_latest_is_saved(tmp_path):
+    captured = gg.capture(lambda i: [np.nan if i == j else 0.0 for j in range(20)], tmp_path)
+    for i in range(20):
+        captured(i)
+    assert [gg.load_capture(path, (0,))[0] for path in captured.paths] == [*range(12), 19]
+
+
+MILD, PARTLY_NAN, ALL_NAN = [np.inf, 1], [np.nan, np.inf], [np.nan, np.nan]
+GOOD, SPIKE = [1, 1], [1e6, 1]
+GUARD = gg.guard_anomalous_norms(SGD, max_norm=100.0, action="skip_step")
+
+
+@jax.jit
+def guarded(state, x):
+    return GUARD.update({"a": x[0], "b": x[1]}, state, value=x[2])[1], None
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+@pytest.mark.parametrize(
+    ("routine", "real", "loss"),
+    [
+        ([GOOD, MILD] * 4, PARTLY_NAN, 1),
+        ([GOOD, PARTLY_NAN] * 4, ALL_NAN, 1),
+        ([ALL_NAN] * 7 + [GOOD], ALL_NAN, 1),
+        ([GOOD, ALL_NAN] * 4, ALL_NAN, np.nan),
+        ([GOOD, MILD] * 4, SPIKE, 1),
+    ],
+    ids=["NaN after Inf", "in every leaf", "after the start", "with a bad loss", "a finite spike"],
+)
+def test_routine_overflows_leave_room_for_another_kind(routine, real, loss, limit, tmp_path):
+    xs = np.float32([*([*x, 1] for x in routine), [*real, loss], [*routine[1], 1]])
+    captured = gg.capture(lambda *args: guarded(*args), tmp_path, limit=limit)
+    loop(captured, GUARD.init({"a": xs[0, 0], "b": xs[0, 1]}), xs)
+    calls = [read_capture(path).call for path in captured.paths]
+    assert 9 in calls and calls[0] <= 2
+    assert len(calls) <= 3
+
+
+def test_in_a_compiled_run_too_a_real_nan_is_saved_after_overflows(tmp_path):
+    xs = np.float32([[*x, 1] for x in [GOOD, *[MILD] * 5, ALL_NAN, MILD]])
+    state = GUARD.init({"a": xs[0, 0], "b": xs[0, 1]})
+    captured = scanned(guarded, state, xs, tmp_path)
+    saved = [gg.load_capture(path, (state, xs[0]))[0].steps_seen for path in captured.paths]
+    assert saved == [1, 2, 6]
 
 
 def test_no_arguments_go_to_the_host_after_the_limit(tmp_path):

@@ -169,7 +169,7 @@ def test_a_compiled_run_outlives_saves_that_fail_where_warnings_are_errors(tmp_p
     [
         (lambda d: gg.capture(d, jnp.log), TypeError, "`step_fn` must be callable"),
         (lambda d: gg.capture(jnp.log, None), TypeError, "`directory`"),
-        (lambda d: gg.capture(jnp.log, "gs://bucket"), ValueError, "local or mounted"),
+        (lambda d: gg.capture(jnp.log, __file__), NotADirectoryError, "must be a folder"),
         (lambda d: gg.capture(jnp.log, d, limit=0), ValueError, "`limit` must be 1 or more"),
         (lambda d: gg.capture(jnp.log, d, limit=None), TypeError, "`limit`"),
         (lambda d: gg.load_capture(d, {"w": 1}), TypeError, r"like=\(state,\)"),

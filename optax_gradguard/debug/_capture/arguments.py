@@ -163,7 +163,7 @@ def _value(entry: Entry, like: Any) -> Any:
             f"like{printable(entry.path)} was saved as {value.dtype}, which JAX would round to 32 "
             'bits. Call `jax.config.update("jax_enable_x64", True)` first.'
         )
-    sharding = None if is_ref(like) else _spread(getattr(like, "sharding", None))
+    sharding = None if is_ref(like) else _placement(getattr(like, "sharding", None))
     if sharding is not None:
         array = jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
     else:
@@ -176,8 +176,8 @@ def _value(entry: Entry, like: Any) -> Any:
     return jax.new_ref(array) if is_ref(like) else array
 
 
-def _spread(sharding: Any) -> Any:
-    """A sharding over several devices that an array can be given, or None."""
+def _placement(sharding: Any) -> Any:
+    """A sharding that an array can be given, over several devices or off them. Else None."""
     if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
         # A traced array knows the axes of its mesh, but not the devices.
         if not any(sharding.spec):
@@ -185,4 +185,5 @@ def _spread(sharding: Any) -> Any:
         axes = sharding.mesh
         mesh = jax.make_mesh(axes.axis_sizes, axes.axis_names, axis_types=axes.axis_types)
         return NamedSharding(mesh, sharding.spec)
-    return sharding if sharding is not None and sharding.num_devices > 1 else None
+    is_special = sharding and (sharding.num_devices > 1 or sharding.memory_kind == "pinned_host")
+    return sharding if is_special else None

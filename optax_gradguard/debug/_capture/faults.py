@@ -7,7 +7,7 @@ an array holds. It is at fault if it scores more than the argument whose next va
 import collections
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,15 +17,20 @@ from jax import lax
 
 from optax_gradguard._core.leaves import is_array
 from optax_gradguard._core.paths import Keys, has_norm
+from optax_gradguard._jax.callbacks import on_device
 from optax_gradguard._jax.devices import on_one_cpu, on_one_device, settled
 from optax_gradguard._run.find.finder import KINDS, find_states
 from optax_gradguard.debug._calls.nnx_models import keys_as_in_states
 
 NEW, HELD = 1, 2
 """The bits of a result's code: it scores more than before; it scored above zero before."""
+_HAS_NAN, _ALL_NAN, _BAD_LOSS, _SINCE_START = 4, 8, 16, 32
+"""The other bits are its traits, which tell one kind of failure from another. See `_traits`."""
+_TRAITS = _HAS_NAN | _ALL_NAN | _BAD_LOSS | _SINCE_START
 
 VALUES, SKIPS, GRADIENTS, UPDATES = "values", "skips", "gradients", "updates"
-_MOST_STACKED = 2**16
+# Above this many elements, the copy into a stack costs more than a kernel of its own.
+_LARGEST_STACKED = 2**16
 _WORDS = {
     VALUES: "a new NaN or Inf in {}",
     SKIPS: "a skip by {}",
@@ -42,6 +47,11 @@ class Gauge(NamedTuple):
     keys: Keys
     """The path of the leaf or, for a count, of the state that keeps it."""
     shape: tuple[int, ...]
+    clues: tuple[int, ...] = ()
+    """The positions of further leaves, which give the traits of a count of bad gradients."""
+
+    def read(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(leaves[i] for i in (self.position, *self.clues))
 
 
 @jax.tree_util.register_static
@@ -70,8 +80,7 @@ class Check:
 
     def operands(self, before: Sequence[Any], after: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Picks what `codes` reads from the leaves of the arguments and of the results."""
-        old = [before[gauge.position] for gauge in self._arguments]
-        return old, [after[gauge.position] for gauge in self.results]
+        return [x.read(before) for x in self._arguments], [x.read(after) for x in self.results]
 
     def codes(self, old: list[Any], new: list[Any]) -> jax.Array:
         """The code of each result, without a wait for the step."""
@@ -86,18 +95,34 @@ class Check:
         """Whether any of some results at fault is more than a loss or a metric."""
         return any(self.is_state[row] or self.results[row].measure != VALUES for row in rows)
 
+    def kinds(self, codes: np.ndarray) -> frozenset[Hashable]:
+        """What sets a failure apart: how the state fared, together with each bad loss or metric.
+
+        The arrays of the state count as one, or each leaf that a NaN reaches would be a new kind.
+        """
+        state, metrics = set(), set()
+        for row in np.flatnonzero(codes & (NEW | _TRAITS)).tolist():
+            gauge, code = self.results[row], int(codes[row]) & ~HELD
+            if gauge.measure != VALUES:
+                state.add((gauge.measure, gauge.keys, code))
+            elif code & NEW and self.is_state[row] and gauge.shape:
+                state.add(code)
+            elif code & NEW:
+                metrics.add((gauge.keys, code))
+        return frozenset((frozenset(state), metric) for metric in metrics or [None])
+
     def words(self, row: int, name: str) -> str:
         """What it means that a result is at fault, given a name for it."""
         return _WORDS[self.results[row].measure].format(name)
 
     def _compare(self, old: list[Any], new: list[Any]) -> jax.Array:
-        old, new = lax.stop_gradient((old, new))
+        old, new = on_device(lax.stop_gradient((old, new)))
         if not on_one_cpu() or jax.sharding.get_abstract_mesh().manual_axes:
             return self._compare_scores(old, new)
         # A plain sum is much faster on a CPU, and is finite only if all of its terms are.
         sums = [
             jnp.sum(_real(x)).astype(jnp.float32)
-            for gauge, x in zip(self.results, new, strict=True)
+            for gauge, (x, *_) in zip(self.results, new, strict=True)
             if gauge.measure == VALUES
         ]
         return lax.cond(
@@ -114,20 +139,23 @@ class Check:
         gauges, values = [*self._arguments, *self.results], [*old, *new]
         # Small arrays of one type are scored together, or a GPU would run a kernel for each.
         groups = collections.defaultdict(list)
-        for i, (gauge, x) in enumerate(zip(gauges, values, strict=True)):
+        for i, (gauge, operands) in enumerate(zip(gauges, values, strict=True)):
             if not (only_counts and gauge.measure == VALUES):
-                is_stacked = on_one_device() and math.prod(gauge.shape) <= _MOST_STACKED
-                groups[(gauge.measure, jax.typeof(x)) if is_stacked else i].append(i)
+                is_stacked = on_one_device() and math.prod(gauge.shape) <= _LARGEST_STACKED
+                groups[(gauge.measure, *map(jax.typeof, operands)) if is_stacked else i].append(i)
         # Slot 0 holds a score of zero, for whatever has no score of its own.
-        parts, slots = [np.zeros(1, np.uint32)], np.zeros(1 + len(gauges), np.int32)
+        parts, slots = [np.zeros((1, 2), np.uint32)], np.zeros(1 + len(gauges), np.int32)
         for group in groups.values():
             part = _scores(gauges[group[0]].measure, [values[i] for i in group])
             parts.append(jax.device_put(part, jax.local_devices()[0]) if apart else part)
         order = [1 + i for group in groups.values() for i in group]
         slots[order] = 1 + np.arange(len(order))
         scores = jnp.concatenate(parts)
-        before, after = scores[slots[self._slots]].max(1), scores[slots[1 + len(old) :]]
-        return NEW * (after > before).astype(jnp.uint8) + HELD * (before > 0).astype(jnp.uint8)
+        before, (after, traits) = (
+            scores[slots[self._slots], 0].max(1),
+            scores[slots[1 + len(old) :]].T,
+        )
+        return (_bit(NEW, after > before) + _bit(HELD, before > 0) + traits).astype(jnp.uint8)
 
 
 def gauges_of(structure: Any, leaves: Sequence[Any]) -> list[Gauge]:
@@ -139,12 +167,14 @@ def gauges_of(structure: Any, leaves: Sequence[Any]) -> list[Gauge]:
     paths = keys_as_in_states(tree)
     position = {id(x): i for i, x in enumerate(stand_ins)}
     wrapped_field: dict[Keys, str | None] = {}
-    counts: dict[int, tuple[str, Keys]] = {}
+    counts: dict[int, Gauge] = {}
     for found in find_states(tree):
         for kind, state in found.arrays().items():
             place = paths[position[id(state.manifest)]][:-1]
             wrapped_field[place] = KINDS[kind].wraps
-            counts |= {position[id(x)]: (measure, place) for measure, x in _counts(state)}
+            for measure, *arrays in _counts(state):
+                i, *clues = (position[id(x)] for x in arrays)
+                counts[i] = Gauge(i, measure, place, arrays[0].shape, tuple(clues))
 
     gauges = []
     for i, (keys, leaf) in enumerate(zip(paths, leaves, strict=True)):
@@ -153,7 +183,7 @@ def gauges_of(structure: Any, leaves: Sequence[Any]) -> list[Gauge]:
             for n, key in enumerate(keys)
         )
         if i in counts:
-            gauges.append(Gauge(i, *counts[i], np.shape(leaf)))
+            gauges.append(counts[i])
         elif keys and _name(keys[-1]) == "total_notfinite":  # That of `optax.apply_if_finite`.
             gauges.append(Gauge(i, SKIPS, keys[:-1], np.shape(leaf)))
         elif (
@@ -172,13 +202,14 @@ def _without_moments(gauges: list[Gauge]) -> list[Gauge]:
     return [x for x in gauges if x not in inside or (x.keys[-1], x.shape) not in params]
 
 
-def _counts(state: Any) -> list[tuple[str, Any]]:
+def _counts(state: Any) -> list[tuple[Any, ...]]:
     """Totals tell of every update within a step, and never of one before it, as flags would."""
     counts = []
     if hasattr(state, "interventions"):
         counts.append((SKIPS, state.interventions.total_skips))
     if hasattr(state, "ledger"):
-        counts.append((GRADIENTS, state.ledger.verdict_counts))
+        clues = state.leaf_norms, state.global_norm, state.steps_seen
+        counts.append((GRADIENTS, state.ledger.verdict_counts, *clues))
     if hasattr(state, "totals"):
         counts.append((UPDATES, state.totals.nonfinite))
     return counts
@@ -192,14 +223,43 @@ def _real(x: Any) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _scores(measure: str, arrays: list[Any]) -> jax.Array:
-    x = jnp.stack([jnp.asarray(settled(x)) for x in arrays])
+def _scores(measure: str, operands: list[tuple[Any, ...]]) -> jax.Array:
+    """The score and the traits of each of several gauges that have one type."""
+    x, *clues = (
+        jnp.stack([jnp.asarray(settled(x)) for x in xs]) for xs in zip(*operands, strict=True)
+    )
+    traits = jnp.zeros(len(x), jnp.uint32)
     if measure == VALUES:
         # A NaN counts twice, so that an Inf which turns into one is new.
-        x = (~jnp.isfinite(x)).astype(jnp.uint32) + jnp.isnan(x).astype(jnp.uint32)
-    elif measure == GRADIENTS:
+        nans = _count(jnp.isnan(x))
+        return jnp.stack([_count(~jnp.isfinite(x)) + nans, _bit(_HAS_NAN, nans > 0)], 1)
+    if measure == GRADIENTS:
         x = x[..., 2, :]
+        traits = _traits(x, *clues)
+    return jnp.stack([_count(x), traits], 1)
+
+
+def _traits(bad_steps: Any, norms: Any, global_norm: Any, steps: Any) -> jax.Array:
+    """What tells the overflows of a loss scale from a real NaN, in the state of a guard.
+
+    A mild overflow leaves an Inf, or a NaN in some leaves, and never a bad loss. One that leaves a
+    NaN everywhere comes at the start of a run, before the scale has come down.
+    """
+    flags = {
+        _HAS_NAN: jnp.isnan(norms),
+        _ALL_NAN: jnp.isnan(norms).all(-1),
+        _BAD_LOSS: global_norm == -jnp.inf,
+        _SINCE_START: bad_steps.max(-1) == steps.astype(bad_steps.dtype),
+    }
+    return functools.reduce(jnp.add, [_bit(bit, _count(x) > 0) for bit, x in flags.items()])
+
+
+def _count(x: jax.Array) -> jax.Array:
     return jnp.sum(x.astype(jnp.uint32), tuple(range(1, x.ndim)), dtype=jnp.uint32)
+
+
+def _bit(bit: int, is_set: jax.Array) -> jax.Array:
+    return bit * is_set.astype(jnp.uint32)
 
 
 def _name(key: str) -> str:

@@ -12,12 +12,13 @@ import numpy as np
 from optax_gradguard._core.leaves import is_array, is_nnx
 from optax_gradguard._core.paths import flatten_with_keys
 from optax_gradguard._jax import scopes
+from optax_gradguard._jax.callbacks import is_offloaded, warn_and_go_on
+from optax_gradguard._jax.jaxprs import walk
 from optax_gradguard._jax.jits import donations_of_plain_jit, is_filter_jit
 from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard.debug._calls.arguments import argument_names
 from optax_gradguard.debug._capture.arguments import ties_of
 from optax_gradguard.debug._capture.faults import Check, gauges_of
-from optax_gradguard.debug._capture.saving import warn
 
 
 class Form:
@@ -43,13 +44,17 @@ class Form:
         self._on_host = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray)]
         self._donated: set[int] = set()
         self._previous: Sequence[Any] | None = None
-        self._copy = _copy_together
+        self._copy = _copy_apart if any(map(is_offloaded, leaves)) else _copy_together
         self.fused: Callable[[list[Any], list[Any]], Any] | None = None
-        if not (self.is_traced or self.refs or jax.process_count() > 1):
+        if not (
+            self.is_traced or self.refs or self._copy is _copy_apart or jax.process_count() > 1
+        ):
             self._fuse(step_fn, tree)
         for path, leaf in zip(self.paths, leaves, strict=True):
             if is_nnx(leaf) and not is_array(leaf):
-                warn(f"capture cannot see or save the arrays in args{path}, which is no pytree.")
+                warn_and_go_on(
+                    f"capture cannot see or save the arrays in args{path}, which is no pytree."
+                )
 
     def _fuse(self, step_fn: Callable[..., Any], tree: Any) -> None:
         """Compiles the check into the step, which spares each call a second dispatch.
@@ -58,7 +63,7 @@ class Form:
         buffers that were donated, which come back unchanged in place of a copy.
         """
         donated = donations_of_plain_jit(step_fn, *self._split(tree))
-        if donated is None:
+        if donated is None or (donated and _may_raise(step_fn, *self._split(tree))):
             return
 
         def program(others: list[Any], given_up: list[Any]) -> Any:
@@ -150,13 +155,24 @@ class Form:
             return self._copy(arrays)
         except ValueError:
             # One program cannot read arrays that lie on different sets of devices.
-            self._copy = lambda arrays: [_copy_together([x])[0] for x in arrays]
+            self._copy = _copy_apart
             return self._copy(arrays)
 
 
 @jax.jit
 def _copy_together(arrays: list[Any]) -> list[Any]:
     return [x.copy() for x in arrays]
+
+
+def _copy_apart(arrays: list[Any]) -> list[Any]:
+    return jax.device_put(arrays, may_alias=False)
+
+
+def _may_raise(step_fn: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Whether a jitted step can stop half way, which would lose the arrays that it was donated."""
+    program = eqx.filter_make_jaxpr(step_fn)(*args, **kwargs)[0]
+    names = (eqn.primitive.name for body in walk(program) for eqn in body.eqns)
+    return jax.config.jax_debug_nans or any("callback" in name for name in names)
 
 
 def is_traced(x: Any) -> bool:

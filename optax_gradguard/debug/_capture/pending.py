@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
+# How late the last step of a loop may be saved. Much less would take time from the loop.
 _POLL_SECONDS = 0.05
 _ALL: "weakref.WeakSet[Pending]" = weakref.WeakSet()
 
@@ -18,13 +18,12 @@ class Pending:
     """Hands each step's codes to a function once they are ready, in the order of the steps."""
 
     def __init__(self) -> None:
-        self._steps: collections.deque[tuple[Any, Callable[[np.ndarray], None]]]
-        self._steps = collections.deque()
+        self._steps: collections.deque[tuple[Any, Callable[..., None]]] = collections.deque()
         self._lock = threading.RLock()
         self._is_watched = False
         _ALL.add(self)
 
-    def add(self, codes: jax.Array, judge: Callable[[np.ndarray], None]) -> None:
+    def add(self, codes: jax.Array, judge: Callable[[jax.Array], None]) -> None:
         with self._lock:
             self._steps.append((codes, judge))
             self.settle(leave=len(self._steps))
@@ -38,12 +37,7 @@ class Pending:
         with self._lock:
             while self._steps and (len(self._steps) > leave or self._steps[0][0].is_ready()):
                 codes, judge = self._steps.popleft()
-                try:
-                    with jax.transfer_guard_device_to_host("allow"):
-                        found = np.asarray(codes)
-                except RuntimeError:  # A step that raised is its caller's to hear of.
-                    continue
-                judge(found)
+                judge(codes)
 
     def _watch(self) -> None:
         while True:

@@ -1,52 +1,64 @@
 """The host's part: which faults deserve a capture, and saving one without stopping the run."""
 
-import sys
+import contextlib
 import threading
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from optax_gradguard._jax.callbacks import warn_and_go_on
 from optax_gradguard._storage.captures import Capture, CaptureFiles
 from optax_gradguard._text.escaping import printable
 from optax_gradguard.debug._capture.faults import HELD, NEW, SKIPS, UPDATES, VALUES, Check
 
+# Each try copies all arguments to the host, which would slow a run on a full disk for good.
 _MOST_FAILED_SAVES = 10
+# A step may return hundreds of metrics that fail one by one, and a capture holds a whole model.
+_MOST_OVER_LIMIT = 10
+
+
+class Saved(NamedTuple):
+    """What is remembered of one file."""
+
+    call: Any
+    """What `explain` needs to make that call again."""
+    is_harm: bool
+    """Whether the step was skipped, raised or spoiled the state."""
+    is_repeat: bool
+    """Whether an earlier capture has the same kind of failure."""
 
 
 class Saver:
     """Keeps the captures of one wrapped step.
 
-    A metric may be NaN at every step of a healthy run, as the mean return is before an episode
-    ends. So that it cannot use up the limit, the first step that does harm may take the place of a
-    last capture that only repeats earlier ones.
+    Some failures are routine, as a loss scale's overflows are, or a mean return of NaN before an
+    episode ends. So that they cannot use up the limit, a new kind of failure takes the place of the
+    latest repeat. With no repeat to replace, it goes over the limit.
 
     Attributes:
-        calls: For each file of `run`, what `explain` needs to make that call again.
-        first_harm: The first file whose step was skipped or spoiled the state.
-        first_failure: Why a save failed before any had succeeded.
+        first_failure: Why the first save failed, if one did.
+        why_unwatched: Why a call could not be checked, if one could not.
     """
 
     def __init__(self, directory: Path, limit: int) -> None:
-        self.run, self.limit = CaptureFiles(directory), limit
-        self.calls: list[Any] = []
-        self.first_harm: int | None = None
+        self.files, self.limit = CaptureFiles(directory), limit
+        self.saved: list[Saved] = []
         self.first_failure: str | None = None
+        self.why_unwatched: str | None = None
         self._failures = 0
-        self._reasons: set[str] = set()
-        self._last_is_spare = False
+        self._kinds: set[Hashable] = set()
         self._spoiled: dict[Any, set[Any]] = {}
         self._lock = threading.Lock()
 
-    @property
-    def is_full(self) -> bool:
-        return not self.has_room(is_harm=True)
-
-    def has_room(self, is_harm: bool) -> bool:
-        has_place = len(self.calls) < self.limit or (is_harm and self._last_is_spare)
-        return has_place and self._failures < _MOST_FAILED_SAVES
+    def index_for(self, kinds: frozenset[Hashable]) -> int | None:
+        """The file that a failure would be saved in, if any."""
+        count = len(self.saved)
+        if self._failures >= _MOST_FAILED_SAVES or (count >= self.limit and kinds <= self._kinds):
+            return None
+        repeats = [i for i, x in enumerate(self.saved) if x.is_repeat and count >= self.limit]
+        return repeats[-1] if repeats else min(count, self.limit + _MOST_OVER_LIMIT - 1)
 
     def faults(self, check: Check, codes: np.ndarray, member: Any = ()) -> list[int]:
         """The results that are at fault, leaving out what only follows from an earlier fault.
@@ -65,33 +77,37 @@ class Saver:
             return in_state + [row for row in new if results[row].measure in (SKIPS, UPDATES)]
         return new
 
-    def save(self, make: Callable[[], tuple[Capture, Any]], is_harm: bool) -> None:
+    def save(
+        self, make: Callable[[], tuple[Capture, Any]], kinds: frozenset[Hashable], is_harm: bool
+    ) -> None:
         """Saves the capture that `make` gives, if there is room, or warns that it could not."""
         with self._lock:
-            if not self.has_room(is_harm):
+            if (index := self.index_for(kinds)) is None:
                 return
             try:
-                self._keep(*make(), is_harm)
+                capture, call = make()
+                self.files.write(capture, index)
             except Exception as error:
                 self._failures += 1
-                cause = printable(f"{type(error).__name__}: {error}")
-                if not self.calls:
-                    self.first_failure = self.first_failure or cause
-                if self._failures == 1 or self.is_full:
-                    then = " It will not try again." if self.is_full else ""
-                    warn(f"capture could not save a failed step, and trains on ({cause}).{then}")
+                cause = _cause(error)
+                self.first_failure = self.first_failure or cause
+                if self._failures in (1, _MOST_FAILED_SAVES):
+                    then = " It will not try again." if self._failures > 1 else ""
+                    message = f"capture could not save a failed step, and trains on ({cause})."
+                    warn_and_go_on(message + then)
+            else:
+                self.saved[index : index + 1] = [Saved(call, is_harm, kinds <= self._kinds)]
+                self._kinds |= kinds
 
-    def _keep(self, capture: Capture, call: Any, is_harm: bool) -> None:
-        if len(self.calls) < self.limit:
-            self.run.write(capture, len(self.calls))
-            self.calls.append(call)
-        else:
-            self.run.write(capture, len(self.calls) - 1)
-            self.calls[-1] = call
-        if is_harm and self.first_harm is None:
-            self.first_harm = len(self.calls) - 1
-        self._last_is_spare = self.first_harm is None and self._reasons.issuperset(capture.reasons)
-        self._reasons.update(capture.reasons)
+    @contextlib.contextmanager
+    def training_on(self) -> Iterator[None]:
+        """Turns an error of our own check into one warning."""
+        try:
+            yield
+        except Exception as error:
+            if self.why_unwatched is None:
+                self.why_unwatched = _cause(error)
+                warn_and_go_on(f"capture cannot watch this step, and trains on. {_cause(error)}")
 
 
 def summarise(reasons: Sequence[str]) -> str:
@@ -100,9 +116,5 @@ def summarise(reasons: Sequence[str]) -> str:
     return "; ".join(reasons[:3]) + more
 
 
-def warn(message: str) -> None:
-    """Warns, and never raises, even where warnings are errors."""
-    try:
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    except RuntimeWarning:
-        print(message, file=sys.stderr)
+def _cause(error: Exception) -> str:
+    return printable(f"{type(error).__name__}: {error}")

@@ -1,17 +1,17 @@
 """Watching the calls of a step: from a Python loop, or inside a compiled one."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 
 from optax_gradguard._core.leaves import is_array
 from optax_gradguard._jax import scopes
-from optax_gradguard._jax.callbacks import after_everywhere, offer_to_host
+from optax_gradguard._jax.callbacks import after_everywhere, is_offloaded, offer_to_host
 from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard._storage.captures import Capture
 from optax_gradguard.debug._capture.arguments import Template, plain_arrays
@@ -20,7 +20,24 @@ from optax_gradguard.debug._capture.form import Form, is_traced
 from optax_gradguard.debug._capture.pending import Pending
 from optax_gradguard.debug._capture.saving import Saver
 
+RAISED = "an error"
+# Enough for batches of many lengths. An entry that is dropped costs one more compile.
 _MOST_REMEMBERED = 32
+
+
+class _Call(NamedTuple):
+    """One call of the step."""
+
+    number: int
+    form: Form
+    leaves: list[Any]
+    kept: list[Any]
+    """The leaves as they went in, safe from the step."""
+
+    def capture(self, reasons: Sequence[str]) -> tuple[Capture, Any]:
+        template = Template.of(self.form.paths, self.kept)
+        entries = template.filled(jax.device_get(plain_arrays(self.kept)))
+        return Capture(entries, reasons, self.number), (template, self.form)
 
 
 class Watcher:
@@ -39,21 +56,35 @@ class Watcher:
         self.calls += 1
         # With one step still queued the device stays busy, and old arguments do not pile up.
         self.pending.settle(leave=1)
-        tree = (*args, kwargs) if kwargs else args
-        leaves, structure = jax.tree.flatten(tree)
-        key = [*map(type, leaves)], structure
-        form = _remember(self._forms, key, lambda: Form(self.step_fn, tree, bool(kwargs)))
-        # Several processes must all run the same programs, and only one knows what was saved.
-        if self.saver.is_full and jax.process_count() == 1:
-            return form.fused(leaves, [*leaves])[0] if form.fused else self.step_fn(*args, **kwargs)
-        kept = form.keep(leaves)
-        if form.fused:
-            result, check, codes = form.fused(leaves, kept)
-            if codes is not None and not self._read_later(form, check, codes, kept):
-                self._offer(form, check, codes, kept, will_wait=False)
-            return result
+        tree, call = (*args, kwargs) if kwargs else args, None
+        with self.saver.training_on():
+            leaves, structure = jax.tree.flatten(tree)
+            key = [*map(type, leaves)], structure
+            form = _remember(self._forms, key, lambda: Form(self.step_fn, tree, bool(kwargs)))
+            call = _Call(self.calls, form, leaves, form.keep(leaves))
+        if call is None:
+            return self.step_fn(*args, **kwargs)
 
-        result = self.step_fn(*args, **kwargs)
+        fused, check, codes = call.form.fused, None, None
+        try:
+            if fused:
+                result, check, codes = fused(call.leaves, call.kept)
+            else:
+                result = self.step_fn(*args, **kwargs)
+        except Exception as error:
+            self.pending.settle()
+            self._save_error(call, error)
+            raise
+        with self.saver.training_on():
+            if check is None:
+                return self._watch(call, tree, result)
+            if codes is not None and not self._read_later(call, check, codes):
+                self._offer(call, check, codes, will_wait=False)
+        return result
+
+    def _watch(self, call: _Call, tree: Any, result: Any) -> Any:
+        """Checks a step that has no check compiled into it. Gives the result to return."""
+        _, form, leaves, kept = call
         if form.is_changed_in_place is None:
             form.is_changed_in_place = form.was_changed(leaves, tree)
         after, shape = jax.tree.flatten((result, tree if form.is_changed_in_place else None))
@@ -64,43 +95,56 @@ class Watcher:
             return result
         with jax.named_scope(scopes.HOST):
             codes = check.codes(*check.operands(form.readable(kept), read))
-        if self._read_later(form, check, codes, kept):
+        if self._read_later(call, check, codes):
             return result
 
         # The caller may drop any result, so each one that was checked waits for the host.
-        given = {*map(id, leaves)}
-        checked = [] if form.is_changed_in_place else [x.position for x in check.results]
-        waiting = [i for i in checked if is_traced(after[i]) and id(after[i]) not in given]
-        done = self._offer(form, check, codes, kept, will_wait=bool(waiting))
+        given, can_wait = {*map(id, leaves)}, not any(map(is_offloaded, after))
+        checked = check.results if can_wait and not form.is_changed_in_place else []
+        places = [gauge.position for gauge in checked]
+        waiting = [i for i in places if is_traced(after[i]) and id(after[i]) not in given]
+        done = self._offer(call, check, codes, will_wait=bool(waiting))
         if done is None:
             return result
         for i, x in zip(waiting, after_everywhere(done, [after[i] for i in waiting]), strict=True):
             after[i] = x
         return jax.tree.unflatten(shape, after)[0]
 
-    def _read_later(self, form: Form, check: Check, codes: jax.Array, kept: list[Any]) -> bool:
+    def _read_later(self, call: _Call, check: Check, codes: jax.Array) -> bool:
         """Leaves the codes for the host to read, if they are real and this process has them."""
-        if form.is_traced or is_traced(codes) or not codes.is_fully_addressable:
+        if call.form.is_traced or is_traced(codes) or not codes.is_fully_addressable:
             return False
-        self.pending.add(codes, functools.partial(self._judge, form, check, kept, self.calls))
+        self.pending.add(codes, functools.partial(self._judge, call._replace(leaves=[]), check))
         if self.calls == 1:  # This call has just waited for the compiler anyway.
             self.pending.settle()
         return True
 
-    def _judge(
-        self, form: Form, check: Check, kept: list[Any], call: int, codes: np.ndarray
-    ) -> None:
-        def make() -> tuple[Capture, Any]:
-            template = Template.of(form.paths, kept)
-            entries = template.filled(jax.device_get(plain_arrays(kept)))
-            return Capture(entries, form.reasons(check, rows), call), (template, form)
+    def _judge(self, call: _Call, check: Check, codes: jax.Array) -> None:
+        try:
+            with jax.transfer_guard_device_to_host("allow"):
+                found = np.asarray(codes)
+        except Exception as error:  # The step raised late. Its caller hears of it from the results.
+            return self._save_error(call, error)
+        if rows := self.saver.faults(check, found):
+            make = functools.partial(call.capture, call.form.reasons(check, rows))
+            self.saver.save(make, check.kinds(found), check.is_harm(rows))
 
-        if rows := self.saver.faults(check, codes):
-            self.saver.save(make, check.is_harm(rows))
+    def _save_error(self, call: _Call, error: Exception) -> None:
+        if any(map(is_traced, call.kept)):
+            return
+        try:
+            jax.block_until_ready(call.form.readable(call.kept))
+        except Exception:
+            return  # The error is that of an earlier step, whose results these are.
+        name = type(error).__name__
+        kind = name, re.sub(r"\d", "", str(error))
+        make = functools.partial(call.capture, [f"{RAISED} ({name})"])
+        self.saver.save(make, frozenset([kind]), is_harm=True)
 
     def _offer(
-        self, form: Form, check: Check, codes: jax.Array, kept: list[Any], will_wait: bool
+        self, call: _Call, check: Check, codes: jax.Array, will_wait: bool
     ) -> jax.Array | None:
+        form, kept = call.form, call.kept
         settings = [
             (jax.typeof(x) if isinstance(x, jax.Array) else x.dtype)
             if is_array(x)
@@ -116,8 +160,8 @@ class Watcher:
         template, saver = Template.of(form.paths, kept), self.saver
 
         def wants(member: Any, device: Any, codes: np.ndarray) -> bool:
-            rows = [] if saver.is_full else saver.faults(check, codes, (member, device))
-            return bool(rows) and saver.has_room(check.is_harm(rows))
+            rows = saver.faults(check, codes, (member, device))
+            return bool(rows) and saver.index_for(check.kinds(codes)) is not None
 
         def take(member: Any, device: Any, codes: np.ndarray, arrays: list[Any]) -> None:
             rows = np.flatnonzero(codes & NEW).tolist()
@@ -127,7 +171,7 @@ class Watcher:
                 capture = Capture(template.filled(arrays), reasons, None, member, device)
                 return capture, (template, form)
 
-            saver.save(make, check.is_harm(rows))
+            saver.save(make, check.kinds(codes), check.is_harm(rows))
 
         @functools.partial(jax.jit, static_argnums=2)
         def offer(codes: jax.Array, arrays: list[Any], will_wait: bool) -> jax.Array | None:

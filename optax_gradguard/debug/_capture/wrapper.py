@@ -24,7 +24,7 @@ from optax_gradguard.debug._calls.arguments import argument_names
 from optax_gradguard.debug._capture.arguments import restore, unflatten_tied
 from optax_gradguard.debug._capture.pending import settle_all
 from optax_gradguard.debug._capture.saving import Saver, summarise
-from optax_gradguard.debug._capture.watching import Watcher
+from optax_gradguard.debug._capture.watching import RAISED, Watcher
 from optax_gradguard.debug._origins.hints import BAD_INPUT, FROM_OUTSIDE
 from optax_gradguard.debug._origins.origin import NanOrigin
 from optax_gradguard.debug._origins.step import find_step_origin
@@ -55,7 +55,7 @@ class CapturedStep(Generic[_P, _R]):
         """The files that this wrapper has saved, in order. It waits for running steps."""
         self._watcher.pending.settle()
         wait_for_calls()
-        return tuple(self._watcher.saver.run.paths)
+        return tuple(self._watcher.saver.files.paths)
 
     def explain(self, index: int = 0) -> NanOrigin | None:
         """Runs `find_step_origin` on a step that this wrapper has saved.
@@ -75,6 +75,8 @@ class CapturedStep(Generic[_P, _R]):
         paths, saver = self.paths, self._watcher.saver
         if not paths and saver.first_failure:
             return _NoOrigin(f"A step failed, but could not be saved ({saver.first_failure}).")
+        if not paths and saver.why_unwatched:
+            return _NoOrigin(f"The step could not be watched. {saver.why_unwatched}")
         if not paths:
             warnings.warn(self._why_nothing(), stacklevel=2)
             return None
@@ -83,29 +85,33 @@ class CapturedStep(Generic[_P, _R]):
                 f"`index` must be below {len(paths)}, the captures so far; got {index}."
             )
 
-        saved, (template, form) = read_capture(paths[index]), saver.calls[index]
+        saved, (template, form) = read_capture(paths[index]), saver.saved[index].call
         file = short_name(str(paths[index]))
         what = f"{_which_step(saved)} was saved as {file} for {summarise(saved.reasons)}."
         if jax.process_count() > 1:
             return _NoOrigin(f"{what} {_IN_ONE_PROCESS}")
         like = unflatten_tied(form.structure, template.like, form.ties)
         args = restore(saved, like, str(paths[index]))
+        has_raised = saved.reasons[0].startswith(RAISED)
         try:
             origin = _find_origin(self._watcher.step_fn, args, form.has_keywords)
-        except jax.errors.JAXTypeError as error:
-            error.add_note(f"{what} {_MUST_BE_TRACED}")
-            raise
-        except NameError as error:
-            if "unbound axis name" not in str(error):
+        except Exception as error:
+            if isinstance(error, NameError) and "unbound axis name" in str(error):
+                return _NoOrigin(f"{what} {_NEEDS_THE_OTHERS}")
+            if not has_raised:
+                advice = _MUST_BE_TRACED if isinstance(error, jax.errors.JAXTypeError) else ""
+                error.add_note(f"{what} {advice}")
                 raise
-            return _NoOrigin(f"{what} {_NEEDS_THE_OTHERS}")
-        if saver.first_harm is not None and saver.first_harm > index:
-            what += f" `explain({saver.first_harm})` takes the first step that did harm."
+            origin = None
+        first_harm = next((i for i, x in enumerate(saver.saved) if x.is_harm), 0)
+        if first_harm > index:
+            what += f" `explain({first_harm})` takes the first step that did harm."
         elif index + 1 < len(paths):
             what += f" `explain({index + 1})` takes the next capture."
         if origin is None:
             only_skipped = all(reason.startswith("a skip") for reason in saved.reasons)
-            return _NoOrigin(f"{what} {_FINITE_SKIP if only_skipped else _NOT_AGAIN}")
+            why = _NO_NAN_BEFORE_ERROR if has_raised else _NOT_AGAIN
+            return _NoOrigin(f"{what} {_FINITE_SKIP if only_skipped else why}")
         hint = origin.hint if index else origin.hint.replace(BAD_INPUT, FROM_OUTSIDE)
         member = (*saved.member, *origin.member)
         return dataclasses.replace(origin, member=member, hint=f"{hint} {what}")
@@ -114,7 +120,7 @@ class CapturedStep(Generic[_P, _R]):
         if not self._watcher.calls:
             return "There is no capture to explain: the function from `capture` was never called."
         if jax.process_index():
-            return "There is no capture to explain here. Process 0 saves steps that span processes."
+            return "There is no capture to explain here. The mesh's first device saves for all."
         return (
             "There is no capture to explain: no step of this wrapper was skipped or returned a "
             "new NaN or Inf. To read the captures of an earlier run, use `load_capture`."
@@ -128,13 +134,15 @@ def capture(
 
     Call the result in place of `step_fn`: from a Python loop, or under `jit`, `lax.scan` or `vmap`.
     What is saved is the arguments as they went in, even if the step donates or changes them. A
-    save that fails gives a warning, and never stops the training.
+    save that fails gives a warning, and never stops the training. A step that raises is saved too,
+    if it was called from Python, and its error goes on.
 
     Args:
         step_fn: Any function of pytrees. A skip is seen if the guard's state is among its results,
             or in an argument that it changes in place.
         directory: Where the files go. It is made at the first save. Earlier runs' files stay.
-        limit: The most captures that this wrapper saves. Those of earlier runs do not count.
+        limit: How many captures this wrapper keeps. Those of earlier runs do not count. A new kind
+            of failure is always saved: in place of a repeat, or else as one of up to ten more.
 
     Returns:
         A function that does what `step_fn` does. Its `explain()` gives the origin of the first
@@ -156,6 +164,8 @@ def capture(
             'as in capture(train_step, "captures").'
         )
     place = local_path(directory, "directory").absolute()
+    if place.is_file():
+        raise NotADirectoryError(f"`directory` must be a folder; {str(place)!r} is a file.")
     return CapturedStep(step_fn, Saver(place, check_count(limit, "limit", least=1)))
 
 
@@ -213,6 +223,10 @@ _NOT_AGAIN = (
     "Run again, it computes no NaN or Inf. It may return one as a placeholder or a mask, which "
     "is no fault. Otherwise it may read something that is not among its arguments, or round "
     "differently when it is compiled alone."
+)
+_NO_NAN_BEFORE_ERROR = (
+    "Run again, it shows no NaN or Inf to trace. To look into the error, call the step with the "
+    "arguments from `load_capture`."
 )
 _MUST_BE_TRACED = (
     "To explain it, pass the arguments from `load_capture` to `find_step_origin`, with only the "
