@@ -95,7 +95,8 @@ def test_model_state_keeps_its_shards_and_all_of_them_hold_together(explicit):
         old, new = (shard(x, "FSDP", mesh) for x in (PARAMS, each_step()[2]))
         step = jax.jit(guard.update).lower(new, guard.init(old), old).compile()
         kept, _ = step(new, guard.init(old), old)
-    assert collectives(step) == {"all-reduce": 1}
+    # One is for the changes, and one for the size of the old values, which bounds a first change.
+    assert collectives(step) == {"all-reduce": 2}
     for key in LAYOUTS["FSDP"]:
         np.testing.assert_array_equal(kept[0][key], PARAMS[0][key])
         assert kept[0][key].sharding.is_equivalent_to(old[0][key].sharding, old[0][key].ndim)
