@@ -105,7 +105,7 @@ def test_global_clipping_takes_what_the_action_leaves(action, a, b):
     grads = arrays(a=100, b=3)
     updates, report = guarded(grads, PASS, action=action, max_norm=4, max_global_norm=1)
     assert_trees_all_close(updates, arrays(a=a, b=b))
-    assert "max_global_norm" in str(report)
+    assert "global norm clipped" in str(report)
 
 
 def test_bounds_are_strict_and_the_first_pattern_wins():
