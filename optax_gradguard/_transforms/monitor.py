@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_gradguard import _limits as limits
 from optax_gradguard._core.checks import check_count, require_static
 from optax_gradguard._core.manifest import rows_at_update, rows_differ, write_manifest
 from optax_gradguard._core.patterns import Pattern, alternatives
@@ -15,7 +16,6 @@ from optax_gradguard._core.state import (
     NONFINITE_LOSS,
     GuardState,
     Ledger,
-    Ring,
     TrackState,
     fresh_ring,
 )
@@ -26,6 +26,7 @@ from optax_gradguard._measure.bounds import BASELINE_FIELDS, Bound, Side, requir
 from optax_gradguard._measure.norms import check_ord, combine_norms, row_norms
 from optax_gradguard._measure.overflow import bound_overflow
 from optax_gradguard._measure.verdicts import Verdicts, judge
+from optax_gradguard._transforms.rings import write_step
 
 State = TypeVar("State", TrackState, GuardState)
 Describe = Callable[[Rows], dict[str, Any]]
@@ -80,6 +81,7 @@ class Monitor:
 
     def init(self, params: Any, describe: Describe) -> tuple[Rows, TrackState]:
         rows = Rows.at_init(params, self.stacked)
+        limits.ROWS.check(len(rows.paths))
         require_ordered(self.lower, self.upper, rows)
         width, dtype = rows.width, rows.dtype
         # Each field gets zeros of its own: a shared buffer cannot be donated.
@@ -165,8 +167,7 @@ class Monitor:
         is_first = found.verdicts.nonfinite & (ledger.first_nonfinite == 0)
         if ring is not None:
             entry = (step, found.norms, found.upper, found.verdicts.codes(), global_norm, skipped)
-            slot = (step - 1) % self.history
-            ring = Ring(*(_write(old, slot, new) for old, new in zip(ring, entry, strict=True)))
+            ring = write_step(ring, step, entry)
         return TrackState(
             steps_seen=step,
             leaf_norms=found.norms,
@@ -216,12 +217,3 @@ def _forget(state: State, condition: jax.Array) -> State:
         streaks, blamed = cleared((old.idle_streaks, old.last_blamed))
         return state._replace(interventions=old._replace(idle_streaks=streaks, last_blamed=blamed))
     return state
-
-
-@jax.jit
-def _write(table: jax.Array, slot: jax.Array, entry: jax.Array) -> jax.Array:
-    # With explicit axes both must name the same mesh, which a state fresh from `init` may lack.
-    # These selects give each the other's, and XLA removes them.
-    table = jnp.where(True, table, entry[None])
-    entry = jnp.where(True, entry[None], table[:1])
-    return jax.lax.dynamic_update_slice_in_dim(table, entry, slot, 0)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_gradguard import _limits as limits
 from optax_gradguard._core.checks import check_count, check_number, require_state, require_static
 from optax_gradguard._core.manifest import rows_at_update, write_manifest
 from optax_gradguard._core.patterns import Pattern, alternatives
@@ -61,6 +62,7 @@ def track_grad_stats(
 
     def init(params: optax.Params) -> StatsState:
         rows = Rows.at_init(params, stacked)
+        limits.ROWS.check(len(rows.paths))
         return StatsState(
             steps_seen=jnp.zeros((), jnp.int32),
             measured_at=jnp.zeros((), jnp.int32),

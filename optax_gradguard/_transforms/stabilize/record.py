@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.stabilize_state import SPARE_ROWS, SPARE_SCALARS, RunTotals, StepRecord
 from optax_gradguard._measure.movement import Movement, quotient
-from optax_gradguard._transforms.monitor import _write
+from optax_gradguard._transforms.rings import write_step
 
 
 def fresh_record(length: tuple[int, ...], rows: Rows) -> StepRecord:
@@ -78,10 +78,7 @@ def describe_rows(
 
 def add_to_ring(ring: StepRecord | None, latest: StepRecord) -> StepRecord | None:
     """Writes the record over the oldest one."""
-    if ring is None:
-        return None
-    slot = (latest.step - 1) % ring.step.shape[-1]
-    return StepRecord(*(_write(old, slot, new) for old, new in zip(ring, latest, strict=True)))
+    return None if ring is None else write_step(ring, latest.step, latest)
 
 
 @jax.jit
