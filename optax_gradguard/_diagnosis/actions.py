@@ -7,7 +7,7 @@ import numpy as np
 
 from optax_gradguard._core.state import Action
 from optax_gradguard._diagnosis.case import Case
-from optax_gradguard._run.model.history import UNKNOWN_ACTION, happened
+from optax_gradguard._run.model.history import UNKNOWN_ACTION, happened, marks_of
 from optax_gradguard._run.model.sources import Gap
 from optax_gradguard._run.model.totals import SKIPS
 from optax_gradguard._text.numbers import count_of
@@ -60,8 +60,18 @@ def said(case: Case, action: Action | None) -> str:
 def sum_up(cases: Sequence[Case]) -> str:
     """All that was done on some branches of one source, in a sentence; or nothing."""
     done: Counter[str] = Counter()
+    seen: dict[str, set[tuple[int, bytes]]] = {}
     for case in cases:
-        done += _count(case)
+        for verb, (marks, unrecorded) in _actions(case).items():
+            # A step that a later branch repeated, with the very same norm, counts once.
+            steps, norms = case.history.steps[marks], case.history.global_norm[marks]
+            known = seen.setdefault(verb, set())
+            before = len(known)
+            known.update(
+                zip(steps.tolist(), map(np.float64.tobytes, norms.astype(float)), strict=True)
+            )
+            done[verb] += len(known) - before + unrecorded
+    done = +done
     parts = [f"{verb} {count_of(count, 'step')}" for verb, count in done.items()]
     if not parts:
         return ""
@@ -72,14 +82,14 @@ def sum_up(cases: Sequence[Case]) -> str:
     return f"{actor} {listed}{'' if is_exact else ', at the least'}."
 
 
-def _count(case: Case) -> Counter[str]:
-    history, done = case.history, Counter[str]()
-    taken = ~history.skipped.astype(bool)
+def _actions(case: Case) -> dict[str, tuple[np.ndarray, int]]:
+    """For each thing that was done, the recorded steps as marks, and the count of the others."""
+    history, branch, done = case.history, case.branch, {}
+    skipped = history.skipped.astype(bool)
     for action, verb in _VERBS.items():
-        if history.actions is not None:
-            done[verb] = int(np.count_nonzero((history.actions == action).any(axis=1) & taken))
-        for gap in case.branch.gaps:
-            done[verb] += max(
+        taken = history.actions is not None and (history.actions == action).any(axis=1)
+        unrecorded = sum(
+            max(
                 (
                     count
                     for (kind, path), count in gap.counts.items()
@@ -87,8 +97,15 @@ def _count(case: Case) -> Counter[str]:
                 ),
                 default=0,
             )
-    done["clipped the global norm at"] = int(happened(history, "global_clip").sum())
-    done["skipped"] = int(history.skipped.sum()) + case.branch.unrecorded[SKIPS]
+            for gap in branch.gaps
+        )
+        done[verb] = taken & ~skipped, unrecorded
+    done["clipped the global norm at"] = happened(history, "global_clip"), 0
+    done["skipped"] = skipped, branch.unrecorded[SKIPS]
     if history.paths and case.has_updates and not history._dry_run:
-        done["scaled down updates at"] = case.branch.steps_with("update/limited")
-    return +done
+        limited = marks_of(history, "update/limited").any(axis=1)
+        done["scaled down updates at"] = (
+            limited,
+            branch.steps_with("update/limited") - limited.sum(),
+        )
+    return done

@@ -16,6 +16,12 @@ LEAST_STEPS = 16
 """With fewer recorded steps, there is no usual level to compare anything with."""
 NOISE_FLOOR = 1e-5
 """A gradient this far below the largest leaf's is rounding noise."""
+LASTING_CODES = ("uphill", "lost_updates", "rate_too_high", "no_gradient")
+"""The findings that are about how a run goes on, and not about one step."""
+_UPDATE_SIGNALS = {
+    "weight/norm",
+    *(f"update/{x}" for x in ("ratio", "asked", "limit", "uphill", "unmoved")),
+}
 
 
 class Case:
@@ -29,16 +35,14 @@ class Case:
 
     def __init__(self, run: Run, source_number: int, branch_number: int) -> None:
         self.source = run.sources[source_number]
-        self.branch = self.source.branches[branch_number]
+        self.branch = self.source.branches[branch_number].without_repeats()
         self.history = self.branch.history
         self.indices = np.flatnonzero(measured(self.history))
         self.notes: list[str] = []
         self._label = self.source.label if len(run.sources) > 1 or self.source.member else ""
         self.has_rivals = any(
-            other.history.signal == "gradient"
-            and other is not self.source
-            and other.member == self.source.member
-            for other in run.sources
+            other.history.signal == "gradient" and other is not self.source
+            for other in (run.sources[i] for i in run.by_member[self.source.member])
             if other.history.paths != self.history.paths or other.history.losses is not None
         )
         self.source_number, self.branch_number = source_number, branch_number
@@ -61,7 +65,7 @@ class Case:
     @property
     def has_updates(self) -> bool:
         """Whether `stabilize` recorded the updates."""
-        return "update/ratio" in self.history.signals
+        return self.history.signals.keys() >= _UPDATE_SIGNALS
 
     @functools.cached_property
     def is_guarded(self) -> bool:
@@ -151,7 +155,7 @@ class Case:
     ) -> Finding:
         """A finding of this case. `step` is a pair if it began somewhere between two steps."""
         span = step if isinstance(step, tuple) else (step, step)
-        is_state = code in ("uphill", "lost_updates", "rate_too_high", "no_gradient")
+        is_state = code in LASTING_CODES
         if is_state and self.earlier is None and len(self.history) and step == self.step_at(0):
             # It held at the first recorded step already, so it may have begun at any before.
             span = min(1, span[0]), span[0]

@@ -1,6 +1,7 @@
 """From a run to a verdict and its findings, causes first."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optax_gradguard._diagnosis.actions import sum_up
-from optax_gradguard._diagnosis.case import LEAST_STEPS, Case
+from optax_gradguard._diagnosis.case import LASTING_CODES, LEAST_STEPS, Case
 from optax_gradguard._diagnosis.finding import Finding, as_dict, finding_lines, when
 from optax_gradguard._diagnosis.rules import all_rules
-from optax_gradguard._run.branching.gaps import whole_branch
+from optax_gradguard._run.branching import branches_of
 from optax_gradguard._run.find.finder import find_states
 from optax_gradguard._run.model.history import History
 from optax_gradguard._run.model.sources import Run, Source
@@ -29,6 +30,8 @@ _VERDICTS = {
 }
 # Findings are dated by stretches, so a cause may show this share of the run after its symptom.
 _SLACK = 0.1
+# A few returns are all shown, and thousands still fit on one screen.
+_BRANCHES_AT_EACH_END = 3
 
 
 class SourceVerdict(NamedTuple):
@@ -97,7 +100,7 @@ def diagnose(source: Any) -> Diagnosis:
         return diagnose_run(open_run(source, "source"))
     if isinstance(source, Report | History):
         history = as_history(source) if isinstance(source, Report) else source
-        return diagnose_run(Run((Source(history.source or "", (), (whole_branch(history),), 0),)))
+        return diagnose_run(Run((Source(history.source or "", (), branches_of(history), 0),)))
     if not (states := find_states(source)):
         raise TypeError(
             "`source` must hold the state of `stabilize`, a guard or a tracker, or be a History or "
@@ -139,8 +142,8 @@ def _can_vouch(run: Run, number: int) -> bool:
     if source.history.signal != "gradient":
         return False
     is_second_look = any(
-        (other.member, other.history.paths) == (source.member, source.history.paths)
-        for other in run.sources[:number]
+        run.sources[other].history.paths == source.history.paths
+        for other in itertools.takewhile(lambda i: i < number, run.by_member[source.member])
     )
     if not is_second_look or source.history.losses is not None:
         return True
@@ -149,7 +152,7 @@ def _can_vouch(run: Run, number: int) -> bool:
 
 def _diagnose_source(run: Run, number: int) -> SourceVerdict:
     cases = [Case(run, number, branch) for branch in range(len(run.sources[number].branches))]
-    findings = [finding for case in cases for finding in _causes_first(case)]
+    findings = _each_once([_causes_first(case) for case in cases])
     # What the run still suffers from is on the last branch, and leads.
     findings.sort(key=lambda found: not found[1])
     last = cases[-1]
@@ -161,6 +164,18 @@ def _diagnose_source(run: Run, number: int) -> SourceVerdict:
     notes = [note for note in [sum_up(cases), *last.notes] if note]
     ordered = [found for found, _ in findings]
     return SourceVerdict(verdict, ordered, notes, unchecked, [*_blind_spots(last)], reason)
+
+
+def _each_once(branches: Sequence[list[tuple[Finding, bool]]]) -> list[tuple[Finding, bool]]:
+    """Leaves out the findings that a later branch has too, as when a resume repeats its steps."""
+
+    def key(x: Finding) -> tuple[Any, ...]:
+        # A turn's message names its branch, so two returns to one step stay two.
+        message = x.message if x.code in ("restarted", "rolled_back") else ""
+        return x.code, x._title, x.paths, message, None if x.code in LASTING_CODES else x._span
+
+    last = {key(x): number for number, found in enumerate(branches) for x, _ in found}
+    return [pair for i, found in enumerate(branches) for pair in found if last[key(pair[0])] == i]
 
 
 def _causes_first(case: Case) -> list[tuple[Finding, bool]]:
@@ -271,6 +286,26 @@ def headline(diagnosis: Diagnosis) -> str:
     return f"{diagnosis.verdict.capitalize()}: {reason}"
 
 
+def shortened(findings: Sequence[Finding]) -> tuple[list[Finding], list[str]]:
+    """The findings to show, and notes on the rest: of many branches, only the first and last."""
+    branches: dict[tuple[int, str], dict[int, int]] = {}
+    for x in findings:
+        numbers = branches.setdefault((x._source_number, x.code), {})
+        numbers.setdefault(x._branch, len(numbers))
+    shown, hidden = [], {}
+    for x in findings:
+        numbers = branches[key := (x._source_number, x.code)]
+        is_inner = (
+            _BRANCHES_AT_EACH_END <= numbers[x._branch] < len(numbers) - _BRANCHES_AT_EACH_END
+        )
+        (hidden.setdefault(key, []) if is_inner else shown).append(x)
+    return shown, [
+        f"{count_of(len(rest), 'more finding')} of {rest[0].code} on other branches, the first at "
+        f"{when(rest[0])} and the last at {when(rest[-1])}. `show --json` lists all."
+        for rest in hidden.values()
+    ]
+
+
 def diagnosis_lines(
     diagnosis: Diagnosis, findings: Sequence[Finding], sweep: Sequence[Table] = ()
 ) -> list[Styled]:
@@ -278,9 +313,10 @@ def diagnosis_lines(
     lines = [(headline(diagnosis), _VERDICTS[diagnosis.verdict])]
     for table in sweep:
         lines += [("", ""), *table.styled()]
+    findings, left_out = shortened(findings)
     lines += [("", "")] if findings else []
     lines += [line for finding in findings for line in finding_lines(finding)]
-    closing = [(f"Note: {note}", "") for note in diagnosis.notes]
+    closing = [(f"Note: {note}", "") for note in [*left_out, *diagnosis.notes]]
     closing += [(f"Not checked: {text}", "dim") for text in diagnosis.unchecked]
     return [*lines, ("", ""), *closing] if closing else lines
 

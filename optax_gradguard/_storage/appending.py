@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import portalocker
 
+from optax_gradguard._limits import LONGEST_LINE
 from optax_gradguard._storage import format as _format
 from optax_gradguard._storage.files import errors_naming
 from optax_gradguard._text.escaping import printable
@@ -65,7 +66,7 @@ def require_log(path: Path) -> None:
     if not path.is_file():
         return
     with path.open("rb") as file:
-        lines = iter(lambda: file.readline(_format.LONGEST_LINE + 1), b"")
+        lines = iter(lambda: file.readline(LONGEST_LINE + 1), b"")
         texts = (text for line in lines if (text := _decode(line)).strip(_format.BLANK))
         first = next(texts, None)
         if first is None:
@@ -104,7 +105,7 @@ def _last_line(file: BinaryIO) -> tuple[int, bytes]:
         start = file.seek(max(size - reach, 0))
         tail = file.read()
         cut = tail.rstrip().rfind(b"\n") + 1
-        if cut or start == 0 or reach > _format.LONGEST_LINE:
+        if cut or start == 0 or reach > LONGEST_LINE:
             return start + cut, tail[cut:]
         reach *= 4
 

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from optax_gradguard._core.state import Action, Verdict
-from optax_gradguard._run.model.history import STATISTICS, VERDICTS, History
+from optax_gradguard._limits import LONGEST_LINE
+from optax_gradguard._run.model.history import STATISTICS, VERDICTS, History, added_rows
 from optax_gradguard._run.model.identity import Identity
 from optax_gradguard._run.model.totals import SKIPS, Key, Totals
 from optax_gradguard._storage import format as log_format
 from optax_gradguard._storage.unwritten import NewStep
 from optax_gradguard._text.numbers import jsonable
 
+# The fewest digits with which every number of the dtype comes back exactly.
 _DIGITS = {"float32": "%.9g", "float64": "%r"}
 
 
@@ -35,7 +37,7 @@ def header_line(key: int, identity: Identity, history: History, dtype: str) -> b
         "name": identity.name,
         "member": identity.member or None,
         "main": identity.is_main,
-        "signal": identity.signal,
+        "signal": identity.subject,
         "dry_run": history._dry_run or None,
         "dtype": dtype,
         "paths": history.paths,
@@ -50,15 +52,20 @@ def record_line(key: int, history: History, entry: NewStep, dtype: str) -> bytes
     nonfinite = verdicts == Verdict.NONFINITE
     small: dict[str, Any] = {"step": entry.step, "source": key or None, "reached": entry.reached}
     small["scalars"] = entry.scalars or None
-    if (entry.has_norms or entry.statistics) and verdicts.any():
+    if (entry.has_norms or entry.rows) and verdicts.any():
         small |= _columns({kind: verdicts == code for kind, code in VERDICTS.items()})
     if entry.has_norms:
         small |= _what_happened(history, entry.index)
+        small["events"] = {name: int(x) for name, x in entry.events.items()} or None
     fields = {name: _dumps(jsonable(value)) for name, value in small.items() if value is not None}
     if entry.has_norms:
         fields |= _measurements(history, entry.index, digits, nonfinite)
-    for name, values in entry.statistics.items():
-        fields[name] = f"[{_numbers(values, digits, nonfinite)}]"
+    rows = {name: f"[{_numbers(x, digits, nonfinite)}]" for name, x in entry.rows.items()}
+    if entry.has_norms:
+        rows |= _rows_with_norms(history, entry.index, digits)
+    signals = [f"{_dumps(name)}:{text}" for name, text in rows.items() if name not in STATISTICS]
+    fields |= {"signals": f"{{{','.join(signals)}}}"} if signals else {}
+    fields |= {name: rows[name] for name in STATISTICS if name in rows}
     if entry.totals is not None:
         fields["totals"] = _dumps(jsonable(_totals(entry.totals)))
     return _line(fields)
@@ -75,13 +82,10 @@ def _what_happened(history: History, index: int) -> dict[str, Any]:
         taken = history.actions[index]
         actions = _columns({x.name.lower(): at_fault & (taken == x) for x in Action})
     marks = {name: x[index] for name, x in history.signals.items() if x.dtype == bool}
-    events = {name: x[index] for name, x in history.events.items() if not np.isnan(x[index])}
-    events = {name: int(x) for name, x in events.items() if not name.startswith("nan/")}
     return {
         "actions": actions or None,
         "skipped": True if history.skipped[index] else None,
         "marks": _columns(marks) or None,
-        "events": events or None,
     }
 
 
@@ -98,12 +102,16 @@ def _measurements(
             fields["bounds"] = _numbers(bounds[:1], digits, False)
         else:
             fields["bounds"] = f"[{_numbers(bounds, digits, False)}]"
-    signals = [
-        f"{_dumps(name)}:[{_numbers(values[index], digits, False)}]"
+    return fields
+
+
+def _rows_with_norms(history: History, index: int, digits: str) -> dict[str, str]:
+    added = added_rows(history)
+    return {
+        name: f"[{_numbers(values[index], digits, False)}]"
         for name, values in history.signals.items()
-        if values.dtype != bool and not np.isnan(values[index]).all()
-    ]
-    return fields | ({"signals": f"{{{','.join(signals)}}}"} if signals else {})
+        if values.dtype != bool and name not in added and not np.isnan(values[index]).all()
+    }
 
 
 def _totals(totals: Totals) -> dict[str, Any]:
@@ -145,9 +153,9 @@ def _dumps(value: Any) -> str:
 
 def _line(fields: Mapping[str, str]) -> bytes:
     line = "{" + ",".join(f'"{name}":{text}' for name, text in fields.items()) + "}\n"
-    if len(line) > log_format.LONGEST_LINE:
+    if len(line) > LONGEST_LINE:
         raise ValueError(
             "This step needs a line longer than the limit of "
-            f"{log_format.LONGEST_LINE // 2**20} MiB. Write fewer leaves, with `select`."
+            f"{LONGEST_LINE // 2**20} MiB. Write fewer leaves, with `select`."
         )
     return line.encode()

@@ -1,16 +1,19 @@
 """Checking and packing the fields of one record. An error's message continues "line N ..."."""
 
+import difflib
 import math
 import reprlib
 import struct
 from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
+from optax_gradguard import _limits as limits
 from optax_gradguard._core.manifest import Conduct
 from optax_gradguard._core.state import Action
-from optax_gradguard._run.model.history import UNKNOWN_ACTION, VERDICTS
+from optax_gradguard._run.model.history import STATISTICS, UNKNOWN_ACTION, VERDICTS
 from optax_gradguard._run.model.totals import SKIPS, Key, Totals
 from optax_gradguard._storage.format import whole_number
 from optax_gradguard._text.escaping import printable
@@ -18,6 +21,11 @@ from optax_gradguard._text.numbers import NONFINITE_WORDS
 
 _ACTIONS = {action.name.lower(): action for action in Action}
 _TYPES = {str: "a string", bool: "true or false", dict: "an object"}
+_TOTALS = ("skips", *VERDICTS, "first_nonfinite", "marks", "first_marks", "events", "status")
+_TOTALS += ("actions", "exempt")
+
+TYPO = 0.8
+"""How alike a name is to ours with one wrong letter in five, or one missing in four."""
 
 
 def typed(record: dict[str, Any], name: str, kind: type, default: Any) -> Any:
@@ -37,6 +45,32 @@ def whole(record: dict[str, Any], name: str, least: int) -> int:
     return number
 
 
+def step_number(record: dict[str, Any], name: str) -> int:
+    value = record.get(name)
+    if isinstance(value, int | float):
+        limits.STEP_NUMBER.check(abs(value))
+    if (number := whole_number(value)) is None:
+        raise wrong(name, "a whole number", value)
+    return number
+
+
+def refuse_misspelt(names: Iterable[str], known: Collection[str], likeness: float) -> None:
+    """Where other names are allowed, one that is nearly ours must not be passed over in silence.
+
+    `likeness` is 1 for names that differ only in case and punctuation, and lower to catch typos.
+    """
+    for name in sorted(set(names).difference(known)):
+        plain = {_letters(ours): ours for ours in known}
+        if meant := difflib.get_close_matches(_letters(name), plain, 1, likeness):
+            raise ValueError(
+                f"has the name {reprlib.repr(name)}, where {plain[meant[0]]!r} belongs"
+            )
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
 def pack_verdicts(record: dict[str, Any], width: int) -> bytes:
     return _mark(bytearray(width), record, VERDICTS)
 
@@ -48,6 +82,14 @@ def _mark(codes: bytearray, lists: dict[str, Any], code_of: Any) -> bytes:
             for column in whole_numbers(name, listed, below=len(codes)):
                 codes[column] = code
     return bytes(codes)
+
+
+def pack_additions(record: dict[str, Any], code: str, width: int) -> dict[str, bytes]:
+    """The numbers for each path that a record may have with norms or without."""
+    packed = {name: pack(name, record[name], code, width) for name in STATISTICS if name in record}
+    for name, values in typed(record, "signals", dict, {}).items():
+        packed[f"signals:{name}"] = pack(name, values, code, width)
+    return packed
 
 
 def pack_measured(record: dict[str, Any], code: str, width: int) -> dict[str, bytes]:
@@ -69,8 +111,6 @@ def pack_measured(record: dict[str, Any], code: str, width: int) -> dict[str, by
         unknown = dict.fromkeys(("exploding", "nonfinite"), UNKNOWN_ACTION)
         codes = bytearray(_mark(bytearray(width), record, unknown))
         packed["actions"] = _mark(codes, actions, _ACTIONS)
-    for name, values in typed(record, "signals", dict, {}).items():
-        packed[f"signals:{name}"] = pack(name, values, code, width)
     for name in (marks := typed(record, "marks", dict, {})):
         packed[f"marks:{name}"] = _mark(bytearray(width), marks, {name: 1})
     return packed
@@ -115,6 +155,7 @@ def whole_numbers(name: str, values: Any, below: int) -> list[int]:
 def read_totals(step: int, totals: Any, paths: tuple[str, ...]) -> Totals:
     if not isinstance(totals, dict):
         raise wrong("totals", "an object", totals)
+    refuse_misspelt(totals, _TOTALS, TYPO)
 
     def by_path(mark: str, name: str, values: Any) -> dict[Key, int]:
         numbers = whole_numbers(f"totals.{name}", [] if values is None else values, below=step + 1)

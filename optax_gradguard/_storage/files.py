@@ -13,7 +13,7 @@ from typing import IO, Any
 import safer
 import xopen
 
-from optax_gradguard._storage import format as _format
+from optax_gradguard._limits import LONGEST_LINE
 from optax_gradguard._text.escaping import printable
 
 # `pathlib` turns "gs://bucket" into "gs:/bucket". A single letter is a drive of Windows.
@@ -64,7 +64,7 @@ def read_lines(path: Path, on_progress: Callable[[int], None]) -> Iterator[str]:
             data = _unpacked(raw, name)
             with io.TextIOWrapper(data, json.detect_encoding(data.peek(4))) as text:
                 done = 0
-                for line in iter(lambda: text.readline(_format.LONGEST_LINE + 1), ""):
+                for line in iter(lambda: text.readline(LONGEST_LINE + 1), ""):
                     yield line
                     if raw.seekable() and (position := raw.tell()) > done:
                         on_progress(position - done)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from optax_gradguard._limits import DEEPEST_LINE, LONGEST_LINE
+
 FORMAT_NAME = "optax_gradguard.log"
 FORMAT_VERSION = 2
-LONGEST_LINE = 32 * 2**20
-DEEPEST_NESTING = 32
 BLANK = " \t\r\n\ufeff"
 
 # A string that a cut left open runs to the end of the line.
@@ -33,8 +33,8 @@ def parse_line(line: str) -> dict[str, Any]:
     if len(line) > LONGEST_LINE:
         raise ValueError(f"is longer than the limit of {LONGEST_LINE // 2**20} MiB")
     line = line.strip(BLANK)
-    if line.count("[") + line.count("{") > DEEPEST_NESTING and _depths(line)[0] > DEEPEST_NESTING:
-        raise ValueError(f"is nested deeper than the limit of {DEEPEST_NESTING} levels")
+    if line.count("[") + line.count("{") > DEEPEST_LINE and _depths(line)[0] > DEEPEST_LINE:
+        raise ValueError(f"is nested deeper than the limit of {DEEPEST_LINE} levels")
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
@@ -60,15 +60,15 @@ def check_header(record: dict[str, Any]) -> None:
         raise ValueError(f"needs `version` to be a whole number from 1, not {found}")
     if version > FORMAT_VERSION:
         raise NewerFormatError(
-            f"has format version {version}, and this optax_gradguard reads up to version "
-            f"{FORMAT_VERSION}. Upgrade optax_gradguard"
+            f"has format version {reprlib.repr(version)}, and this optax_gradguard reads up to "
+            f"version {FORMAT_VERSION}. Upgrade optax_gradguard"
         )
 
 
 def whole_number(value: Any) -> int | None:
     """A JSON number as an int, or None if it is not whole. Some tools write 3 as 3.0."""
     is_whole = type(value) is int or (type(value) is float and value.is_integer())
-    return int(value) if is_whole and abs(value) < 2**63 else None
+    return int(value) if is_whole else None
 
 
 def _depths(line: str) -> tuple[int, int]:

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from optax_gradguard._run.find.fetching import Index
+from optax_gradguard._limits import LONGEST_LINE, LimitError
 from optax_gradguard._run.model.history import History
-from optax_gradguard._run.model.sources import Run
+from optax_gradguard._run.model.sources import Index, Run
 from optax_gradguard._storage import format as _format
 from optax_gradguard._storage.files import local_path, read_lines
 from optax_gradguard._storage.records import Records
@@ -35,8 +35,8 @@ def load_history(
             from 0 in the order in which they were left, and the last is the surviving line.
 
     Raises:
-        ValueError: If a line is damaged, is over 32 MiB long or is nested over 32 levels deep, or
-            if the log has a newer format. The message names the line.
+        ValueError: If a line is damaged, or the log is past one of the limits or has a newer
+            format. The message names the line.
 
     Examples:
         >>> tx = gg.track_grad_norms(history=8)
@@ -78,7 +78,7 @@ def read_log(
     records = Records()
     cut: tuple[int, ValueError] | None = None
     for number, line in enumerate(read_lines(path, on_progress), start=1):
-        if len(line) <= _format.LONGEST_LINE and not line.lstrip(_format.BLANK):
+        if len(line) <= LONGEST_LINE and not line.lstrip(_format.BLANK):
             continue
         if cut is not None:
             raise _refusal(name, *cut, records.has_header)
@@ -92,10 +92,15 @@ def read_log(
         state = "ends inside its first line" if cut else "is empty"
         raise ValueError(f"{name} {state}: no step has been written to it.")
     notes = [f"Line {cut[0]}, the last, was cut off and is left out."] if cut else []
-    return records.finish(notes, as_format_1_read)
+    try:
+        return records.finish(notes, as_format_1_read)
+    except LimitError as error:
+        raise LimitError(f"{name}: {error}") from None
 
 
 def _refusal(name: str, number: int, error: ValueError, has_header: bool) -> ValueError:
+    if isinstance(error, LimitError):
+        return LimitError(f"{name}, line {number}: {error}")
     advice = " Mend or delete that line." if has_header else " Pass a log from a JsonlWriter."
     advice = "" if isinstance(error, _format.NewerFormatError) else advice
     return ValueError(f"{name}, line {number} {error}.{advice}")

@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optax_gradguard import _limits as limits
+from optax_gradguard._run.model.columns import Series
 from optax_gradguard._run.model.history import (
-    NAN_SCALAR,
-    STATISTICS,
     History,
-    happened,
+    added_rows,
+    given_events,
+    given_scalars,
     measured,
     tally,
 )
 from optax_gradguard._run.model.totals import Key, Totals, faults_in
 
+# A step further back than this, and than the ring, is written again, which a reader takes for one.
 _REMEMBERED_STEPS = 10_000
 # If each of a writer's first steps comes twice, up to this many, two optimizers share a name.
 _MOST_DOUBLED_STEPS = 3
@@ -29,8 +32,10 @@ class NewStep(NamedTuple):
     index: int  # type: ignore[assignment]
     has_norms: bool
     """Whether the norms are new. If not, the entry only adds to what the step has."""
-    statistics: Mapping[str, np.ndarray]
+    rows: Mapping[str, np.ndarray]
+    """Its part of `added_rows`."""
     scalars: Mapping[str, float]
+    events: Mapping[str, float]
     reached: int | None = None
     """On the first new step of a write that may have gone back: the last step of that write."""
     totals: Totals | None = None
@@ -70,6 +75,7 @@ class WrittenSoFar:
         self._written: dict[int, _Written] = {}
         self._counts: Counter[Key] | None = None
         """The totals that a reader would work out from what was written."""
+        self._scalar_names: set[str] = set()
         self._doubled: set[int] | None = set()
 
     def forget(self) -> None:
@@ -79,11 +85,13 @@ class WrittenSoFar:
     def take(self, history: History) -> News:
         """Returns what is new, and counts it as written."""
         steps = history.steps.tolist()
-        tables = {name: x for name in STATISTICS if (x := getattr(history, name)) is not None}
-        with_norms = indices_with_norms(history)
-        hashes = _measurements(history, with_norms)
+        tables, given = added_rows(history), given_scalars(history)
+        limits.STEP_NUMBER.check(max(map(abs, steps), default=0))
+        limits.SCALAR_NAMES.check(len(self._scalar_names) + len(given.keys() - self._scalar_names))
+        self._scalar_names.update(given)
+        hashes = _measurements(history, indices_with_norms(history))
         fresh, replaces_from = self._fresh(history, steps, hashes)
-        scalars = _scalars(history)
+        scalars, events = _by_index(given), _by_index(given_events(history))
         entries = []
         for index, step in enumerate(steps):
             if index in fresh:
@@ -91,11 +99,13 @@ class WrittenSoFar:
             elif index not in scalars and not tables:
                 continue
             written = self._written.setdefault(step, _Written(None))
-            statistics = {k: x[index] for k, x in tables.items() if not np.isnan(x[index]).all()}
-            statistics = written.keep_new("statistics", statistics)
+            rows = {k: x[index] for k, x in tables.items() if not np.isnan(x[index]).all()}
+            rows = written.keep_new("rows", rows)
             values = written.keep_new("scalars", scalars.get(index, {}))
-            if index in fresh or statistics or values:
-                entries.append(NewStep(step, index, index in fresh, statistics, values))
+            if index in fresh or rows or values:
+                entries.append(
+                    NewStep(step, index, index in fresh, rows, values, events.get(index, {}))
+                )
         if fresh:
             self._add_totals(history, entries)
         while len(self._written) > max(_REMEMBERED_STEPS, len(history)):
@@ -160,12 +170,12 @@ class WrittenSoFar:
 
 
 def indices_with_norms(history: History) -> list[int]:
-    """All steps but those with only statistics, which must not displace a step's norms."""
-    tables = [x for name in STATISTICS if (x := getattr(history, name)) is not None]
+    """All steps but those with only `added_rows`, which must not displace a step's norms."""
+    tables = added_rows(history).values()
     if not tables or history.bounds is not None:
         return list(range(len(history)))
-    no_statistics = np.all([np.isnan(x).all(axis=1) for x in tables], axis=0)
-    return np.flatnonzero(measured(history) | no_statistics).tolist()
+    has_none = np.all([np.isnan(x).all(axis=1) for x in tables], axis=0)
+    return np.flatnonzero(measured(history) | has_none).tolist()
 
 
 def _totals_at(history: History, step: int) -> Totals | None:
@@ -180,13 +190,11 @@ def _measurements(history: History, indices: list[int]) -> dict[int, int]:
     return {i: hash((layout, values[i].tobytes())) for i in indices}
 
 
-def _scalars(history: History) -> dict[int, dict[str, float]]:
-    """The scalars that were recorded, by index."""
+def _by_index(series: Mapping[str, Series]) -> dict[int, dict[str, float]]:
     found: dict[int, dict[str, float]] = {}
-    for name, values in history.scalars.items():
-        values = np.asarray(values, np.float64)
-        for i in np.flatnonzero(~np.isnan(values) | happened(history, NAN_SCALAR + name)).tolist():
-            found.setdefault(i, {})[name] = float(values[i])
+    for name, (indices, values) in series.items():
+        for i, value in zip(indices.tolist(), values.tolist(), strict=True):
+            found.setdefault(i, {})[name] = value
     return found
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optax_gradguard._core.state import Action
-from optax_gradguard._diagnosis.diagnosis import Diagnosis, headline
+from optax_gradguard._diagnosis.diagnosis import Diagnosis, headline, shortened
 from optax_gradguard._diagnosis.finding import Finding, when
 from optax_gradguard._extras import import_extra
 from optax_gradguard._run.model.history import (
@@ -16,19 +16,28 @@ from optax_gradguard._run.model.history import (
     History,
     happened,
     marks_of,
-    nonfinite_scalars,
+    nonfinite_losses,
 )
 from optax_gradguard._run.model.sources import Run
-from optax_gradguard._run.read.adapters import RATE_FACTOR
 from optax_gradguard._run.views.logger_keys import scalar_names
+from optax_gradguard._signals import Shape, Signal, declared
 from optax_gradguard._text.escaping import list_paths, printable
 from optax_gradguard._views.summary import LEAF_HEADINGS, LeafSummary, extent, leaves_of, sweeps
 from optax_gradguard._views.thinning import MOST_CELLS, pool, thin_grid, thin_line, thin_marks
 
+# They share the page's cells, so with more the heatmaps would be too coarse to read.
 _MOST_VIEWS = 16
 _TITLE_END = "· gradient report</title>"
-_ACTIONS = {"clipped": Action.CLIP, "zeroed": Action.ZERO, "leafSkipped": Action.SKIP_LEAF}
-_SIGNALS = ("weight/norm", "update/ratio")
+_ACTIONS = {"clipped": Action.CLIP, "zeroed": Action.ZERO, "leaf skipped": Action.SKIP_LEAF}
+# The lanes of the timeline that are no declared signals, each with its label and its look.
+_LANES = {
+    "nonfinite": ("NaN/Inf", "fault"),
+    "exploding": ("exploding", "exploding"),
+    "vanishing": ("vanishing", "vanishing"),
+    **{name: (name, "action") for name in (*_ACTIONS, "skipped")},
+    "return": ("went back", "turn"),
+    "restart": ("restart", "turn"),
+}
 
 
 class _View(NamedTuple):
@@ -65,7 +74,8 @@ def render_page(run: Run, diagnosis: Diagnosis, title: str) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     places = _places(run, diagnosis)
-    notes = list(diagnosis.notes)
+    findings, notes = shortened(diagnosis.findings)
+    notes += diagnosis.notes
     if len(places) > _MOST_VIEWS:
         notes.append(f"The plots are of {_MOST_VIEWS} of {len(places):,} sources and branches.")
         notes[-1] += " --state and --index choose others."
@@ -78,15 +88,28 @@ def render_page(run: Run, diagnosis: Diagnosis, title: str) -> str:
         extent=extent(run.sources[0]) if len(run.sources) == 1 else f"{len(run.sources):,} sources",
         diagnosis=diagnosis,
         headline=headline(diagnosis),
-        findings=[(when(x), x, _link(run, x, places)) for x in diagnosis.findings],
+        findings=[(when(x), x, _link(run, x, places)) for x in findings],
         sweeps=sweeps(run, diagnosis),
         notes=notes,
         headings=LEAF_HEADINGS,
         views=views,
+        signals=_drawn(Shape.ROW_NUMBERS),
+        legend=_legend(),
         first_view=places.index(first[0]) if first else 0,
         data=[view.data for view in views],
         library=library.read_text(encoding="utf-8"),
     )
+
+
+def _drawn(*shapes: Shape) -> list[Signal]:
+    return [signal for signal in declared(*shapes) if signal.look]
+
+
+def _legend() -> dict[str, Any]:
+    """What the page's scripts know of the signals: how to label and to draw each."""
+    lanes = _LANES | {x.name: (x.label, x.look) for x in _drawn(Shape.ROW_MARKS, Shape.EVENT)}
+    rows = {x.name: {"label": x.label, "isLog": x.look == "log"} for x in _drawn(Shape.ROW_NUMBERS)}
+    return {"lanes": list(lanes.items()), "signals": rows}
 
 
 def _places(run: Run, diagnosis: Diagnosis) -> list[tuple[int, int]]:
@@ -136,7 +159,9 @@ def _view(run: Run, source_number: int, branch_number: int, cells: int) -> _View
         "signal": printable(history.signal.replace("_", " ")),
         "medians": _log10([leaf.median for leaf in sorted(leaves)]),
         "loss": _curve(history, history.losses),
-        "rateFactor": _curve(history, history.scalars.get(RATE_FACTOR)),
+        "curves": [
+            (x.label, _curve(history, history.scalars.get(x.name))) for x in _drawn(Shape.NUMBER)
+        ],
         "globalNorm": _curve(history, history.global_norm, events["exploding"]),
         "events": steps,
     }
@@ -147,12 +172,16 @@ def _events(history: History) -> dict[str, np.ndarray]:
     """For each lane of the timeline, the indices of its steps."""
     skipped = history.skipped.astype(bool)
     marks: dict[str, Any] = {kind: marks_of(history, kind).any(axis=1) for kind in VERDICTS}
-    marks["nonfiniteUpdate"] = marks_of(history, "update/nonfinite").any(axis=1)
     for name, action in _ACTIONS.items() if history.actions is not None else ():
         marks[name] = np.any(history.actions == action, axis=1) & ~skipped
-    marks |= {"skipped": skipped, "loss": nonfinite_scalars(history, "loss")}
-    marks["limited"] = marks_of(history, "update/limited").any(axis=1) & (not history._dry_run)
-    marks |= {name: happened(history, name) for name in ("global_clip", "rollback")}
+    marks |= {"skipped": skipped, "loss": nonfinite_losses(history)}
+    for signal in _drawn(Shape.ROW_MARKS, Shape.EVENT):
+        if signal.look == "action" and history._dry_run:
+            continue
+        if signal.shape == Shape.EVENT:
+            marks[signal.name] = happened(history, signal.name)
+        else:
+            marks[signal.name] = marks_of(history, signal.name).any(axis=1)
     return {kind: thin_marks(marked) for kind, marked in marks.items()}
 
 
@@ -168,7 +197,13 @@ def _grids(history: History, cells: int) -> dict[str, Any]:
     grid = thin_grid(history, cells)
     offsets = grid.peak_steps - grid.first_steps
     offset_bytes = next(n for n in (1, 2, 4, 8) if offsets.max(initial=0) < 256**n)
-    signals = {name: history.signals[name] for name in _SIGNALS if name in history.signals}
+    signals = {}
+    for signal in _drawn(Shape.ROW_NUMBERS):
+        if (values := history.signals.get(signal.name)) is not None:
+            values = pool(values, grid.starts, signal.thinning).T
+            signals[signal.name] = (
+                _log10(values) if signal.look == "log" else _packed(values, "<f4")
+            )
     return {
         "verdictBits": {kind: 1 << code for kind, code in VERDICTS.items()},
         "firstSteps": grid.first_steps.tolist(),
@@ -179,7 +214,7 @@ def _grids(history: History, cells: int) -> dict[str, Any]:
         "bounds": None if grid.bounds is None else _log10(grid.bounds),
         "percents": None if grid.fractions is None else _percents(grid.fractions),
         "verdicts": _packed(grid.verdicts | grid.actions << 4, "u1"),
-        "signals": {name: _log10(pool(x, grid.starts).T) for name, x in signals.items()},
+        "signals": signals,
     }
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optax_gradguard._diagnosis.diagnosis import Diagnosis
+from optax_gradguard._diagnosis.diagnosis import Diagnosis, SourceVerdict
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._run.model.history import VERDICTS, History
 from optax_gradguard._run.model.sources import Branch, Run, Source
@@ -19,7 +19,9 @@ LEAF_HEADINGS = (
     *("leaf", "last", "median", "peak", "at step"),
     *("NaN/Inf", "exploding", "vanishing", "first flagged"),
 )
+# 16 float32 norms are one cache line, so no line of a long history is fetched twice.
 _COLUMNS_AT_ONCE = 16
+# A longer table would push the findings off the screen, so it leaves out the sound members.
 _MOST_MEMBERS = 40
 
 
@@ -87,9 +89,11 @@ def extent(source: Source) -> str:
 def sweeps(run: Run, diagnosis: Diagnosis) -> list[Table]:
     """For each batch of states, a table of which members failed, and when."""
     tables = []
-    pairs = [pair for pair in zip(run.sources, diagnosis._sources, strict=True) if pair[0].member]
-    for name in dict.fromkeys(source.name for source, _ in pairs):
-        members = [(source, found) for source, found in pairs if source.name == name]
+    batches: dict[str, list[tuple[Source, SourceVerdict]]] = {}
+    for source, found in zip(run.sources, diagnosis._sources, strict=True):
+        if source.member:
+            batches.setdefault(source.name, []).append((source, found))
+    for name, members in batches.items():
         if len(members) < 2:
             continue
         shown = members if len(members) <= _MOST_MEMBERS else [m for m in members if m[1].findings]

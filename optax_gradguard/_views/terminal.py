@@ -7,10 +7,12 @@ import rich.console
 
 from optax_gradguard._diagnosis.diagnosis import Diagnosis, diagnosis_lines
 from optax_gradguard._run.model.sources import Run, Source
+from optax_gradguard._run.views.report import report_of
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._text.table import Styled, align, as_rich
 from optax_gradguard._views.summary import LEAF_HEADINGS, extent, leading_source, leaves_of, sweeps
 
+# With the findings above it, the table then fits on one screen.
 _MOST_LEAVES = 10
 
 
@@ -27,18 +29,17 @@ def _lines(run: Run, diagnosis: Diagnosis, title: str) -> Iterator[Styled]:
     leader = run.sources[leading_source(diagnosis)]
     # Of a sweep, the table tells of all members, and the rest of the summary of one.
     shown = [i for i, source in enumerate(run.sources) if source.member in ((), leader.member)]
-    shown += [
-        next(i for i, source in enumerate(run.sources) if source.name == name)
-        for name in {source.name for source in run.sources} - {run.sources[i].name for i in shown}
-    ]
+    firsts = {source.name: i for i, source in reversed(list(enumerate(run.sources)))}
+    shown += sorted(firsts[name] for name in firsts.keys() - {run.sources[i].name for i in shown})
     if len(run.sources) == 1:
         place = f" ({leader.label})" if leader.label else ""
         yield f"{title}{place}: {extent(leader)}", "bold"
     else:
         yield f"{title}: {len(run.sources):,} sources", "bold"
-    findings = [finding for finding in diagnosis.findings if finding._source_number in shown]
-    hidden = tuple(f"{x.label}: " for i, x in enumerate(run.sources) if i not in shown)
-    notes = [note for note in diagnosis.notes if not note.startswith(hidden)]
+    hidden = set(range(len(run.sources))).difference(shown)
+    findings = [finding for finding in diagnosis.findings if finding._source_number not in hidden]
+    theirs = {f"{run.sources[i].label}: {x}" for i in hidden for x in diagnosis._sources[i].notes}
+    notes = [note for note in diagnosis.notes if note not in theirs]
     notes += ["--index shows another member."] if hidden else []
     narrowed = dataclasses.replace(diagnosis, notes=tuple(notes))
     yield from diagnosis_lines(narrowed, findings, sweeps(run, diagnosis))
@@ -49,8 +50,8 @@ def _lines(run: Run, diagnosis: Diagnosis, title: str) -> Iterator[Styled]:
 
 
 def _leaf_lines(source: Source) -> Iterator[Styled]:
-    if source.latest is not None and source.latest.flagged:
-        yield f"\nThe last update, {source.latest}", ""
+    if source.status and (latest := report_of(source.history, source.status)).flagged:
+        yield f"\nThe last update, {latest}", ""
     if not len(source.history) or not (leaves := leaves_of(source.branches[-1])):
         return
     lines = align([LEAF_HEADINGS, *(leaf.cells for leaf in leaves[:_MOST_LEAVES])], figures_from=1)

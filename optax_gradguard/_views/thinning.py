@@ -8,10 +8,15 @@ import numpy as np
 from optax_gradguard._core.state import Action
 from optax_gradguard._run.model.history import UNKNOWN_ACTION, VERDICTS, History
 
+# The cells of all heatmaps of a page, which then takes a few megabytes beside plotly.
 MOST_CELLS = 240_000
-MOST_COLUMNS = 800
-LINE_BUCKETS = 2_000
-MOST_SPIKES = 10_000
+# About one for each pixel across.
+_MOST_COLUMNS = 800
+# A curve keeps more than a heatmap, so that a zoom still shows its shape.
+_LINE_BUCKETS = 2_000
+# With more points than this, plotly is slow to drag.
+_MOST_SPIKES = 10_000
+# In median deviations. Normal noise gets this far at one step in 20,000.
 _SPIKE_DEVIATIONS = 6
 
 
@@ -41,9 +46,9 @@ def bucket_starts(length: int, count: int) -> np.ndarray:
     return np.linspace(0, length, min(length, count) + 1).round().astype(int)[:-1]
 
 
-def pool(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The largest value in each bucket along the first axis, so that no spike or mark is lost."""
-    return np.fmax.reduceat(values, starts) if len(starts) else values
+def pool(values: np.ndarray, starts: np.ndarray, keep: np.ufunc = np.fmax) -> np.ndarray:
+    """One value for each bucket along the first axis: the largest loses no spike and no mark."""
+    return keep.reduceat(values, starts) if len(starts) else values
 
 
 def _buckets(length: int, count: int) -> list[slice]:
@@ -54,7 +59,7 @@ def _buckets(length: int, count: int) -> list[slice]:
 def thin_grid(history: History, cells: int = MOST_CELLS) -> Grid:
     """Gives each leaf's peak, and all of its verdicts, in each bucket of steps."""
     width = len(history.paths)
-    buckets = _buckets(len(history), max(min(MOST_COLUMNS, cells // max(width, 1)), 16))
+    buckets = _buckets(len(history), max(min(_MOST_COLUMNS, cells // max(width, 1)), 16))
     shape, columns = (width, len(buckets)), np.arange(width)
     norms, bounds = np.full(shape, np.nan), np.full(shape, np.nan)
     peak_steps = np.zeros(shape, np.int64)
@@ -98,28 +103,28 @@ def thin_line(values: np.ndarray) -> np.ndarray:
     spike is kept even beside a large one.
     """
     indices = np.flatnonzero(np.isfinite(values))
-    if len(indices) <= 4 * LINE_BUCKETS:
+    if len(indices) <= 4 * _LINE_BUCKETS:
         return indices
     values = values[indices].astype(np.float64)
     kept, scores = [0, len(indices) - 1], np.zeros(len(indices))
     with np.errstate(all="ignore"):
-        for bucket in _buckets(len(indices), LINE_BUCKETS):
+        for bucket in _buckets(len(indices), _LINE_BUCKETS):
             kept += [bucket.start + values[bucket].argmin(), bucket.start + values[bucket].argmax()]
         # Fewer and longer buckets, so that a few spikes cannot move the median.
         for bucket in _buckets(len(indices), len(indices) // 64):
             deviations = np.abs(values[bucket] - np.median(values[bucket]))
             scores[bucket] = deviations / np.median(deviations)
     spikes = np.flatnonzero(scores > _SPIKE_DEVIATIONS)
-    spikes = spikes[np.argsort(-scores[spikes], kind="stable")[:MOST_SPIKES]]
+    spikes = spikes[np.argsort(-scores[spikes], kind="stable")[:_MOST_SPIKES]]
     # Without its neighbours, a spike of one step would be drawn as a slow climb.
-    beside = np.clip(spikes[:LINE_BUCKETS, None] + [-1, 1], 0, len(indices) - 1)
+    beside = np.clip(spikes[:_LINE_BUCKETS, None] + [-1, 1], 0, len(indices) - 1)
     return indices[np.unique(np.concatenate([kept, spikes, beside.ravel()]))]
 
 
 def thin_marks(marks: np.ndarray) -> np.ndarray:
     """The marked indices. Of too many to draw, the first and last in each bucket."""
     indices = np.flatnonzero(marks)
-    if len(indices) <= 2 * LINE_BUCKETS:
+    if len(indices) <= 2 * _LINE_BUCKETS:
         return indices
-    changes = np.diff(indices * LINE_BUCKETS // len(marks)) != 0
+    changes = np.diff(indices * _LINE_BUCKETS // len(marks)) != 0
     return indices[np.append(True, changes) | np.append(changes, True)]

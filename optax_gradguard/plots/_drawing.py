@@ -18,6 +18,7 @@ COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#9467bd", "#8c564b", "#e377c2", "#b
 MARKERS = "osD"
 MOST_NAMED = len(COLOURS) * len(MARKERS)
 
+# A longer label would take over a third of the figure's width.
 _LONGEST_LABEL = 56
 # A path is the user's text, in which `$x$` is no formula.
 _AS_TEXT = {"parse_math": False, "usetex": False}

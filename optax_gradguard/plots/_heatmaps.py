@@ -38,10 +38,14 @@ def plot_gradient_ratio_heatmap(history: History, steps_to_show: int = 10) -> "F
     return _heatmap(history, quantity, quantity.recorded()[-count:], "Vanishing gradients")
 
 
-def plot_norm_heatmap(history: History) -> "Figure":
+def plot_norm_heatmap(history: History, *, of: str | None = None) -> "Figure":
     """Plots the norm of every leaf, in layer order, at every step.
 
     Where steps or leaves must share a cell it shows the largest norm, so that no spike is lost.
+
+    Args:
+        history: The recorded steps.
+        of: One of its `signals` to plot in place of the norms, such as `"update/ratio"`.
 
     Examples:
         >>> tx = gg.track_grad_norms(history=100)
@@ -49,6 +53,10 @@ def plot_norm_heatmap(history: History) -> "Figure":
         >>> history = gg.read_history(tx.update(grads, tx.init(grads))[1])
         >>> gg.plots.plot_norm_heatmap(history).savefig("norms.png")
     """
+    if of is not None:
+        quantities.check_history(history)
+        quantity = quantities.signal(history, of)
+        return _heatmap(history, quantity, slice(None), quantity.label.capitalize())
     quantities.check_norms(history)
     return _heatmap(history, quantities.norms(history), slice(None), "Gradient norms")
 
@@ -60,13 +68,14 @@ def _heatmap(history: History, quantity: quantities.Quantity, indices: Any, titl
     first_leaves = bucket_starts(len(order), math.ceil(len(order) / down))
     first_steps = bucket_starts(len(steps), math.ceil(len(steps) / across))
 
-    def thin(cells: np.ndarray) -> np.ndarray:
-        return pool(pool(cells[indices], first_steps).T[order], first_leaves)
+    def thin(cells: np.ndarray, keep: np.ufunc) -> np.ndarray:
+        return pool(pool(cells[indices], first_steps, keep).T[order], first_leaves, keep)
 
-    pooled = quantity._replace(values=thin(quantity.values), nonfinite=thin(quantity.nonfinite))
-    values, bad = pooled.take()
+    values, bad = thin(quantity.values, quantity.thinning), thin(quantity.nonfinite, np.fmax)
+    values, bad = quantity._replace(values=values, nonfinite=bad).take()
     if down * across > 1:
-        title += f" (a cell is the largest in a block of up to {down} by {across})"
+        kept = "smallest" if quantity.thinning is np.fmin else "largest"
+        title += f" (a cell is the {kept} in a block of up to {down} by {across})"
     figure, (axes,) = drawing.new_figure(title, (11, min(2.5 + 0.16 * len(order), 9)))
     _draw_cells(figure, axes, values, bad, quantity)
     drawing.label_leaves(axes.yaxis, [history.paths[order[i]] for i in first_leaves], 55)
@@ -85,10 +94,11 @@ def _draw_cells(
 ) -> None:
     colors = drawing.matplotlib("colors")
     palette = drawing.matplotlib("pyplot").get_cmap("viridis")
-    scale = colors.Normalize(0, 1)
-    if not quantity.is_fraction:
+    is_log = not (quantity.is_fraction or quantity.is_linear)
+    scale = colors.Normalize(0, 1) if quantity.is_fraction else colors.Normalize()
+    if is_log:
         scale = colors.LogNorm(*drawing.log_range(values))
-    zero = (values == 0) & (not quantity.is_fraction)
+    zero = (values == 0) & is_log
     pixels = {"aspect": "auto", "interpolation": "nearest"}
     figure.colorbar(axes.imshow(values, palette, scale, **pixels), label=quantity.label)
     overlay = np.zeros((*values.shape, 4))

@@ -9,6 +9,7 @@ import numpy as np
 from optax_gradguard._core.patterns import Pattern, is_pattern, matcher, require_matches
 from optax_gradguard._run.model.history import History
 from optax_gradguard._run.views.ranking import worst_first
+from optax_gradguard._signals import Shape, declared
 from optax_gradguard.plots import _drawing as drawing
 from optax_gradguard.plots import _quantities as quantities
 from optax_gradguard.plots._layers import locate
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 Layers = Pattern | Sequence[int | str] | None
 
+# More lines than this are hard to tell apart where they overlap.
 _DEFAULT_LAYERS = 5
+# Further markers on a line would run together.
 _MOST_DOTS = 50
 
 
@@ -64,9 +67,10 @@ def plot_vanishing_over_time(history: History, layers_to_show: Layers = None) ->
 def plot_norms(history: History) -> "Figure":
     """Plots the norms over the steps, with their bounds and verdicts.
 
-    Above are the loss, if known, and the global norm with the skipped steps. Below, up to eight
-    leaves have a line: those that were flagged first and worst, then the largest. The others form
-    a band, with their verdicts. Narrow the history with `select` to choose the leaves yourself.
+    Above are the loss and the rate factor, if known, and the global norm with the skipped steps.
+    Below, up to eight leaves have a line: those that were flagged first and worst, then the
+    largest. The others form a band, with their verdicts. Narrow the history with `select` to choose
+    the leaves yourself.
 
     Examples:
         >>> tx = gg.guard_anomalous_norms(max_norm=1.0, history=100)
@@ -76,13 +80,17 @@ def plot_norms(history: History) -> "Figure":
         >>> gg.plots.plot_norms(gg.read_history(opt_state)).savefig("norms.png")
     """
     quantities.check_norms(history)
-    heights = [1, 2.5] if history.losses is None else [1, 1, 2.5]
+    labels = {"loss": "loss"} | {x.name: x.label for x in declared(Shape.NUMBER) if x.look}
+    curves = {
+        label: history.scalars[name] for name, label in labels.items() if name in history.scalars
+    }
+    heights = [1] * len(curves) + [1, 2.5]
     figure, panels = drawing.new_figure(
         "Gradient norms", (11, 7), len(heights), sharex=True, height_ratios=heights
     )
     dots = "." if len(history) <= _MOST_DOTS else ""
-    if history.losses is not None:
-        _draw_whole(panels[0], history, history.losses, "loss", dots)
+    for panel, (label, values) in zip(panels, curves.items(), strict=False):
+        _draw_whole(panel, history, values, label, dots)
     drawing.set_scale(panels[-2], history.global_norm)
     _draw_whole(panels[-2], history, history.global_norm, "global norm", dots)
     skipped = history.steps[history.skipped.astype(bool)]

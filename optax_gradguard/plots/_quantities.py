@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optax_gradguard._run.model.history import History
+from optax_gradguard._run.model.history import History, added_rows
+from optax_gradguard._signals import SIGNALS, Shape, declared
 
 
 class Quantity(NamedTuple):
@@ -16,6 +17,9 @@ class Quantity(NamedTuple):
     nonfinite: np.ndarray
     """Where the gradient held a NaN or Inf. Any other NaN among the values was not recorded."""
     is_fraction: bool = False
+    is_linear: bool = False
+    """Whether it is no fraction, and still does not suit a log scale."""
+    thinning: np.ufunc = np.fmax
 
     def recorded(self) -> np.ndarray:
         """The indices of the steps at which it was recorded; or of all, if it never was."""
@@ -56,11 +60,23 @@ def norms(history: History) -> Quantity:
     return Quantity("norm", history.norms, history.nonfinite)
 
 
+def signal(history: History, name: str) -> Quantity:
+    """A declared signal that has a number for each leaf."""
+    tables = {**history.signals, **added_rows(history)}
+    known = [x.name for x in declared(Shape.ROW_NUMBERS) if x.name in tables]
+    if name not in known:
+        raise ValueError(
+            f"`of` must be None or one of this history's signals, {known}; got {name!r}."
+        )
+    found = SIGNALS[name]
+    is_linear = found.look == "linear" or bool((tables[name] < 0).any())
+    return Quantity(found.label, tables[name], history.nonfinite, False, is_linear, found.thinning)
+
+
 def magnitudes(history: History) -> list[Quantity]:
     """The mean and largest absolute value; or the norm, if those were not recorded."""
-    known = {"mean |gradient|": history.mean_abs, "max |gradient|": history.max_abs}
-    found = [Quantity(label, x, history.nonfinite) for label, x in known.items() if x is not None]
-    return found or [norms(history)]
+    known = [name for name in ("mean_abs", "max_abs") if getattr(history, name) is not None]
+    return [signal(history, name) for name in known] or [norms(history)]
 
 
 def vanishing(history: History) -> Quantity:
@@ -68,7 +84,7 @@ def vanishing(history: History) -> Quantity:
     if history.vanishing_frac is None:
         flags = np.where(np.isnan(history.norms), np.float32(np.nan), history.vanishing)
         return Quantity("norm under min_norm (1: yes)", flags, history.nonfinite, True)
-    return Quantity("vanishing fraction", history.vanishing_frac, history.nonfinite, True)
+    return signal(history, "vanishing_frac")._replace(is_fraction=True)
 
 
 def index_of(quantity: Quantity, step: Any) -> int:

@@ -1,7 +1,6 @@
 """A rolling window of element statistics, kept on the host."""
 
 import collections
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -14,14 +13,13 @@ from optax_gradguard._core.patterns import Pattern, alternatives
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._measure.norms import row_norms
 from optax_gradguard._run.find.fetching import to_float
-from optax_gradguard._run.model.history import History
+from optax_gradguard._run.model.history import History, history_of_statistics
 from optax_gradguard._run.views.grad_stats import (
     COLUMNS,
     HIGH_VANISHING,
     GradStats,
     measure_stats,
     read_stats,
-    stats_history,
     stats_states,
 )
 from optax_gradguard._text.escaping import list_paths
@@ -117,9 +115,24 @@ class StatsWindow:
     @property
     def history(self) -> History:
         """The window. Its only verdict is non-finite, and it has norms only from gradients."""
-        history = stats_history([(x.step, x.stats, x.norms) for x in self._window])
-        losses = np.array([record.loss for record in self._window])
-        return dataclasses.replace(history, scalars={"loss": losses})
+        window = self._window
+        paths = tuple(dict.fromkeys(path for record in window for path in record.stats))
+        columns = {path: i for i, path in enumerate(paths)}
+        tables = {name: np.full((len(window), len(paths)), np.nan) for name in ("norms", *COLUMNS)}
+        for index, (_, _, stats, norms) in enumerate(window):
+            where = [columns[path] for path in stats]
+            tables["norms"][index, where] = np.nan if norms is None else norms
+            for name, key in COLUMNS.items():
+                tables[name][index, where] = [leaf[key] for leaf in stats.values()]
+        global_norms = [np.nan if x.norms is None else math.hypot(*x.norms) for x in window]
+        return history_of_statistics(
+            [record.step for record in window],
+            paths,
+            frozenset().union(*(record.stats.stacked for record in window)),
+            global_norm=np.array(global_norms),
+            scalars={"loss": np.array([record.loss for record in window])},
+            **tables,
+        )
 
     def _rows(self, grads: Any) -> Rows:
         rows = Rows.at_init(grads, self.stacked)

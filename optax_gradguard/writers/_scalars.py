@@ -9,7 +9,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._run.model.history import History, with_scalar
+from optax_gradguard._run.model.columns import Series
+from optax_gradguard._run.model.history import History, with_series
 
 
 def checked_scalars(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,6 +59,7 @@ def with_scalars(
 ) -> History:
     """Gives the newest steps of one member's history their values."""
     require_a_step(history, values)
+    series = {}
     for name, value in values.items():
         array = np.asarray(value).astype(np.float64)
         if batch and array.size > 1 and array.shape[: len(batch)] != batch:
@@ -72,7 +74,5 @@ def with_scalars(
                 f"step(s) being written; got shape {array.shape}. Pass its mean, or keep a longer "
                 "`history`."
             )
-        missing = len(history) - own.size
-        padded = np.concatenate([np.zeros(missing), own.ravel()])
-        history = with_scalar(history, name, padded, np.arange(len(history)) >= missing)
-    return history
+        series[name] = Series(np.arange(len(history) - own.size, len(history)), own.ravel())
+    return with_series(history, series)

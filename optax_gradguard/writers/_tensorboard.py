@@ -9,16 +9,20 @@ import jax
 import numpy as np
 
 from optax_gradguard._measure.histograms import MetricsHistogram
-from optax_gradguard._run.model.history import VERDICTS, History, happened
-from optax_gradguard._run.model.totals import ROLLBACKS, SKIPS
-from optax_gradguard._run.read.adapters import PEAK_RATE, RATE_FACTOR
+from optax_gradguard._run.model.history import History
 from optax_gradguard._run.read.readings import Reading
-from optax_gradguard._run.views.logger_keys import scalar_names, scalar_prefix, subject_prefix
+from optax_gradguard._run.views.grad_stats import histograms_in
+from optax_gradguard._run.views.logger_keys import (
+    logged_additions,
+    logged_values,
+    scalar_names,
+    scalar_prefix,
+    subject_prefix,
+)
+from optax_gradguard._signals import Shape, declared
 from optax_gradguard._storage.event_files import EventFolder, folder_address, require_tensorboard
 from optax_gradguard._storage.unwritten import NewStep, indices_with_norms
 from optax_gradguard.writers._writer import Batch, Item, Writer
-
-_PLOTTED = ("weight/norm", "update/ratio")
 
 
 class TensorBoardWriter(Writer):
@@ -62,9 +66,8 @@ class TensorBoardWriter(Writer):
         return {k: x for k, x in values.items() if k not in histograms}, jax.device_get(histograms)
 
     def _others_in(self, reading: Reading) -> dict[str, Any]:
-        stats, start = reading.stats() or {}, self._start(reading.history.signal)
-        names = scalar_names(tuple(stats))
-        kept = {path: leaf["histogram"] for path, leaf in stats.items() if "histogram" in leaf}
+        kept, start = histograms_in(reading), subject_prefix(self._prefix, reading.history.signal)
+        names = scalar_names(tuple(kept))
         return {f"{start}histogram/{names[path]}": x for path, x in kept.items()}
 
     def _write(self, batches: Sequence[Batch]) -> None:
@@ -73,44 +76,23 @@ class TensorBoardWriter(Writer):
             history, entries = item.history, news.entries
             if number not in self._folders:
                 self._folders[number] = EventFolder(self._folder_for(item, is_alone))
-            folder, start = self._folders[number], self._start(history.signal)
+            folder, start = self._folders[number], subject_prefix(self._prefix, history.signal)
             if news.replaces_from is not None:
                 folder.hide_from(news.replaces_from)
             elif not folder.is_started and any(entry.has_norms for entry in entries):
                 entries = _resume(folder, history, entries, f"{start}global_norm")
             for entry in entries:
-                values = {start + tag: x for tag, x in _own_values(history, entry).items()}
-                values |= self._signals(history, entry) | self._scalars(entry)
+                values = (
+                    logged_values(history, entry.index, self._prefix) if entry.has_norms else {}
+                )
+                values |= logged_additions(
+                    history, entry.index, self._prefix, entry.rows, entry.scalars
+                )
                 folder.add(entry.step, [{"tag": k, "simple_value": x} for k, x in values.items()])
             # A state's own histograms stay the same until it measures again.
             if item.others and (entries or indices_with_norms(history)):
                 histograms = [{"tag": k, "histo": _histogram(x)} for k, x in item.others.items()]
                 folder.add(int(history.steps[-1]), histograms)
-
-    def _start(self, signal: str) -> str:
-        return subject_prefix(self._prefix, signal)
-
-    def _scalars(self, entry: NewStep) -> dict[str, float]:
-        """The user's keep their names, and those of `stabilize` take the prefix."""
-        tags = {x: self._start("update") + x.partition("/")[2] for x in (RATE_FACTOR, PEAK_RATE)}
-        return {tags.get(name, name): value for name, value in entry.scalars.items()}
-
-    def _signals(self, history: History, entry: NewStep) -> dict[str, float]:
-        values: dict[str, float] = {}
-        for name, table in history.signals.items() if entry.has_norms else ():
-            signal, _, quantity = name.partition("/")
-            if table.dtype == bool:
-                values[f"{self._start(signal)}num_{quantity}"] = float(table[entry.index].sum())
-            elif name in _PLOTTED:
-                values |= _by_leaf(
-                    self._start(signal) + quantity, history, table[entry.index], False
-                )
-        if values:
-            start, totals = self._start("update"), history._totals
-            values[f"{start}diverged"] = float(happened(history, "diverged")[entry.index])
-            if totals and totals.step == entry.step:
-                values[f"{start}rollbacks"] = totals.counts[ROLLBACKS]
-        return values
 
     def _folder_for(self, item: Item, is_alone: bool) -> str:
         name, member, _, is_main = item.identity
@@ -141,40 +123,13 @@ def _resume(
     for entry in entries:
         with np.errstate(over="ignore"):
             norm = np.float32(history.global_norm[entry.index])
-        is_new = entry.scalars.keys() - {RATE_FACTOR, PEAK_RATE}
+        is_new = entry.scalars.keys() - {signal.name for signal in declared(Shape.NUMBER)}
         if is_new or not np.array_equal(stored.get(entry.step, norm), norm, equal_nan=True):
             hidden = entry.step
             break
     folder.hide_from(hidden)
     last_kept = max((step for step in stored if step < hidden), default=-1)
     return [entry for entry in entries if entry.step > last_kept]
-
-
-def _own_values(history: History, entry: NewStep) -> dict[str, Any]:
-    """The tags of a step's norms and statistics, as `Report.to_scalars` spells them."""
-    verdicts, values = history.verdicts[entry.index], {}
-    nonfinite = verdicts == VERDICTS["nonfinite"]
-    leaves = _by_leaf("norm", history, history.norms[entry.index], nonfinite)
-    if entry.has_norms and (leaves or not np.isnan(history.global_norm[entry.index])):
-        values = {
-            "global_norm": float(history.global_norm[entry.index]),
-            "skipped": float(history.skipped[entry.index]),
-            **{f"num_{k}": np.count_nonzero(verdicts == code) for k, code in VERDICTS.items()},
-            **leaves,
-        }
-        if (totals := history._totals) and totals.step == entry.step:
-            values["total_skips"] = totals.counts[SKIPS]
-            values["skip_streak"] = totals.status.get("skip_streak", 0)
-    for statistic, found in entry.statistics.items():
-        values |= _by_leaf(statistic, history, found, nonfinite)
-    return values
-
-
-def _by_leaf(group: str, history: History, values: np.ndarray, nonfinite: Any) -> dict[str, Any]:
-    """Tags for one step, without the entries that were not recorded."""
-    recorded = (~np.isnan(values) | nonfinite).tolist()
-    triples = zip(scalar_names(history.paths).values(), values.tolist(), recorded, strict=True)
-    return {f"{group}/{name}": value for name, value, is_recorded in triples if is_recorded}
 
 
 def _histogram(histogram: Any) -> dict[str, Any]:

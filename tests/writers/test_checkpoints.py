@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import optax_gradguard as gg
+from optax_gradguard._run.views.report import report_of
 from optax_gradguard._storage.checkpoint import read_checkpoint
 from tests.support import finish, import_nnx, start_python
 from tests.writers.runs import assert_same_history, ring, states
@@ -57,7 +58,9 @@ def root(tmp_path_factory):
 def test_a_root_a_step_and_an_item_give_the_saved_ring(root, part, step):
     run = read_checkpoint(root / part)
     assert_same_history(run.sources[0].history, ring(step))
-    assert run.sources[0].latest == gg.read_report(states()[step])
+    assert report_of(run.sources[0].history, run.sources[0].status) == gg.read_report(
+        states()[step]
+    )
 
 
 def test_show_tells_of_faults_from_before_the_ring(cli, root):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import optax_gradguard as gg
-from optax_gradguard._storage import format as _format
+from optax_gradguard._storage import encoding
 from optax_gradguard.writers import JsonlWriter
 from tests.writers.runs import (
     HEADER,
@@ -183,7 +183,7 @@ def test_a_line_is_on_disk_before_the_writer_is_closed(log):
 def test_a_write_that_failed_can_be_tried_again(log, monkeypatch):
     with JsonlWriter(log) as writer:
         with monkeypatch.context() as patch:
-            patch.setattr(_format, "LONGEST_LINE", 200)
+            patch.setattr(encoding, "LONGEST_LINE", 200)
             with pytest.raises(ValueError, match="longer than the limit"):
                 writer.write(ring(2), **{"x" * 200: 1})
         writer.write(ring(2))

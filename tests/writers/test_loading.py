@@ -89,7 +89,6 @@ def test_a_cut_last_line_is_left_out_with_a_warning(log, tail):
         ("[1, 2]", "not a JSON object"),
         ('{"norms":[3,4]}', "`step`"),
         ('{"step":2.5,"norms":[3,4]}', "`step`"),
-        ('{"step":1e30,"norms":[3,4]}', "`step`"),
         ('{"step":2}', "no `norms`"),
         ('{"step":1,"skipped":true}', "no `norms`"),
         ('{"step":1,"exploding":[0]}', "no `norms`"),
@@ -112,6 +111,15 @@ def test_a_cut_last_line_is_left_out_with_a_warning(log, tail):
         ('{"step":2,"norms":[3,4],"events":["rollback"]}', "`events`"),
         ('{"step":2,"norms":[3,4],"totals":{"actions":{}}}', "`totals.actions`"),
         (HEADER.replace('"dtype"', '"name":3,"dtype"'), "`name`.*a string"),
+        (HEADER.replace('"dtype"', '"signal":"Gradients","dtype"'), "`signal`.*not 'Gradients'"),
+        (HEADER.replace('"dtype"', '"signal":"update ","dtype"'), "`signal`.*not 'update '"),
+        (HEADER.replace('"dtype"', '"Signal ":"update","dtype"'), "where 'signal' belongs"),
+        (HEADER.replace('"dtype"', '"dry-run":true,"dtype"'), "where 'dry_run' belongs"),
+        (HEADER.replace('"dtype"', '"stackd":[0],"dtype"'), "where 'stacked' belongs"),
+        ('{"step":2,"norms":[3,4],"totals":{"skip":1}}', "where 'skips' belongs"),
+        ('{"step":2,"norms":[3,4],"signals":{"Weight/Norm":[1,2]}}', "where 'weight/norm' belongs"),
+        ('{"step":2,"norms":[3,4],"events":{"rollback ":1}}', "where 'rollback' belongs"),
+        (HEADER.replace(":1", ":1e30"), "Upgrade"),
         (HEADER.replace('"b"', '"a"'), "distinct strings"),
         (HEADER.replace('"b"', "[]"), "distinct strings"),
         (HEADER.replace("float32", "int8"), "`dtype`"),
@@ -124,6 +132,18 @@ def test_a_cut_last_line_is_left_out_with_a_warning(log, tail):
 def test_a_damaged_line_is_named(log, line, message):
     log.write_text(f"{HEADER}\n{STEP}\n{line}\n{STEP}\n")
     with pytest.raises(ValueError, match=f"run.jsonl, line 3 .*{message}"):
+        gg.load_history(log)
+
+
+def test_a_field_that_is_not_like_ours_may_be_added_to_a_header(log):
+    log.write_text(HEADER.replace('"dtype"', '"comment":"seed 3","dtype"') + f"\n{STEP}")
+    assert gg.load_history(log).norms.tolist() == [[3, 4]]
+
+
+@pytest.mark.parametrize("fields", ['"step":1e30', '"step":-1e400', f'"step":1,"reached":{2**63}'])
+def test_a_step_that_is_too_large_is_called_so(log, fields):
+    log.write_text(f'{HEADER}\n{{{fields},"norms":[3,4]}}')
+    with pytest.raises(ValueError, match=r"line 2: .* limit of [\d,]+ for the number of a step"):
         gg.load_history(log)
 
 

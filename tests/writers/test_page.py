@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from optax_gradguard.__main__ import main
+from optax_gradguard._signals import SIGNALS, Shape, Signal
 from tests.support import ROOT
 from tests.writers.runs import HOSTILE, history_of, statistics_of, write
 
@@ -268,6 +269,23 @@ def test_each_source_and_branch_can_be_chosen_with_its_weights_and_events(browse
         page.click("#findings button >> text=abandoned branch 0, step 3")
         assert page.input_value("#source") == "0"
         assert "clipped" in page.evaluate("byId('timeline').data.map((t) => t.name)")
+
+
+def test_a_declared_signal_is_drawn_as_it_says(browser, log, monkeypatch):
+    for signal in (
+        Signal("layer/tilt", "tilt", Shape.ROW_NUMBERS, "layers", look="linear"),
+        Signal("layer/heat", "heat", Shape.NUMBER, "layers", look="curve"),
+        Signal("layer/burnt", "burnt out", Shape.EVENT, "layers", look="fault"),
+    ):
+        monkeypatch.setitem(SIGNALS, signal.name, signal)
+    tilts, heat = np.array([[-1.0, 0], [2, 300]]), {"layer/heat": np.array([7.0, 8])}
+    fields = {"signals": {"layer/tilt": tilts}, "events": {"layer/burnt": np.array([np.nan, 1])}}
+    for page in visit(browser, write(log, history_of(np.ones((2, 2)), scalars=heat, **fields))):
+        page.select_option("#scale", label="Colour by tilt")
+        assert page.evaluate("byId('heatmap').data[0].z") == tilts.T.tolist()
+        assert page.evaluate("byId('leaf').data.find((t) => t.name === 'tilt').y") == [-1, 2]
+        assert page.evaluate("byId('timeline').data.find((t) => t.name === 'heat').y") == [7, 8]
+        assert "burnt out" in page.text_content("#timeline")
 
 
 def test_the_table_is_searched_sorted_and_plotted(page):

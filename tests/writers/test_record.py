@@ -127,6 +127,47 @@ def test_the_faults_before_a_return_are_those_of_an_abandoned_branch(cli, log, e
     assert gg.load_history(log).steps[-1] == 4 + more
 
 
+@pytest.mark.parametrize(
+    ("history", "first_writes", "second_writes"),
+    [
+        (0, slice(None), slice(None)),
+        (4, slice(3, None, 4), slice(3, None, 4)),
+        (0, slice(5, None, 6), slice(1, None, 6)),
+        (0, slice(None), slice(0, None, 7)),
+        (0, slice(5, None, 6), slice(None)),
+        (0, slice(5, None, 6), slice(0, None, 7)),
+    ],
+)
+@pytest.mark.parametrize("drift", [0, 1e-3])
+def test_a_fault_that_a_resume_repeats_is_told_once(
+    log, history, first_writes, second_writes, drift
+):
+    norms = np.array(ones(12, at3=nan, at9=nan, at10=50)) + np.arange(12) / 100
+    first = run(norms, history=history)
+    write(log, *first[first_writes])
+    for _ in range(2):
+        write(log, *run(norms[4:] + drift, first[3], history=history)[second_writes])
+    diagnosis = gg.diagnose(log)
+    faults = [(x.code, x._branch) for x in diagnosis.findings if x.code != "rolled_back"]
+    assert faults == [("nonfinite", 2), ("spike", 2)]
+    assert diagnosis.notes[0].startswith("The guard clipped leaves at 1 step and skipped 2 steps")
+
+
+def test_a_fault_that_only_abandoned_branches_repeat_is_told_once_and_kept_in_both(log):
+    first = run(ones(6, at5=nan))
+    write(log, *first, *run([1.5, 1, nan, 1], first[1]), *run([2, 2, 2, 2], first[1]))
+    assert found(log).count(("nonfinite", 5, "")) == 1
+    assert "The guard skipped 1 step." in gg.diagnose(log).notes
+    assert [gg.load_history(log, branch=i).skipped.sum() for i in range(3)] == [1, 1, 0]
+
+
+def test_a_resume_that_meets_another_fault_keeps_both(log):
+    first = run(ones(8, at5=nan))
+    write(log, first[1], first[7])
+    write(log, *run([2, 2, 2, nan, 2, 2], first[1])[::5])
+    assert [step for code, step, _ in found(log) if code == "nonfinite"] == [5, 6]
+
+
 def test_counts_that_begin_again_without_a_return_abandon_nothing(log):
     before = run([1, nan, 3])
     fresh = guard()[0].init({"w": np.float32(0)})._replace(steps_seen=before[-1].steps_seen)

@@ -8,7 +8,7 @@ import numpy as np
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import Trend, median
-from optax_gradguard._run.model.history import nonfinite_scalars
+from optax_gradguard._run.model.history import nonfinite_losses
 from optax_gradguard._text.numbers import number
 
 EXPLAINS = ("spike", "nonfinite", "stuck", "no_gradient", "lost_updates", "rolled_back")
@@ -123,7 +123,7 @@ def _as_watched(case: Case) -> Iterator[Finding]:
     has_seen_the_best = (
         case.loss is not None and case.history.steps[0] <= since - len(case.history) / 10
     )
-    if since and not has_seen_the_best and not nonfinite_scalars(case.history, "loss")[-1]:
+    if since and not has_seen_the_best and not nonfinite_losses(case.history)[-1]:
         message = "By the watch of stabilize, the loss has been well above its best since then."
         yield case.finding(
             "diverged",

@@ -8,15 +8,23 @@ from optax_gradguard._core.state import Action
 from optax_gradguard._diagnosis.actions import action_at, said
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
-from optax_gradguard._run.model.history import happened, in_any_leaf, marks_of, nonfinite_scalars
+from optax_gradguard._run.model.history import (
+    given_scalars,
+    happened,
+    marks_of,
+    nonfinite_losses,
+    nonfinite_scalars,
+)
 from optax_gradguard._run.model.totals import SKIPS
-from optax_gradguard._text.escaping import printable
+from optax_gradguard._text.escaping import list_paths, printable
 from optax_gradguard._text.numbers import count_of
 
 EXPLAINS = ("stuck", "diverged", "no_gradient", "rolled_back")
 
 # A fault that is dealt with at this many of the last steps in a row has not passed.
 _LASTING = 5
+# A NaN in the loss reaches every metric, and further findings would say nothing new.
+_MOST_SCALARS = 8
 _CAUSES_OF_SKIPS = ("nonfinite", "exploding", "update/nonfinite")
 _REPLAY = (
     "To find the line that made it, replay that step's batch with "
@@ -73,7 +81,7 @@ def _in_leaves(case: Case) -> Iterator[Finding]:
         return
     step, columns = first
     action = action_at(case, step if isinstance(step, int) else step[0], "nonfinite", columns[0])
-    marks = in_any_leaf(case.history.nonfinite)
+    marks = np.any(case.history.nonfinite, axis=1)
     marks = marks[case.indices] if len(case.indices) else marks
     was_stopped = action != Action.FLAG and (action is not None or case.is_guarded)
     is_failing = _lasts(marks, _LASTING if was_stopped else 1)
@@ -100,7 +108,7 @@ def _in_updates(case: Case) -> Iterator[Finding]:
         return
     step, columns = first
     is_dry = case.history._dry_run
-    marks = in_any_leaf(marks_of(case.history, "update/nonfinite"))[case.indices]
+    marks = np.any(marks_of(case.history, "update/nonfinite"), axis=1)[case.indices]
     yield case.finding(
         "nonfinite",
         "NaN or Inf update",
@@ -116,16 +124,16 @@ def _in_updates(case: Case) -> Iterator[Finding]:
 
 
 def _in_scalars(case: Case) -> Iterator[Finding]:
-    history = case.history
-    for name in dict.fromkeys(["loss", *history.scalars]):
-        marks = nonfinite_scalars(history, name)
-        if not (indices := np.flatnonzero(marks)).size:
-            continue
+    history, found = case.history, list(nonfinite_scalars(case.history).items())
+    for number, (name, indices) in enumerate(found[:_MOST_SCALARS], start=1):
+        marks = np.isin(np.arange(len(history)), indices)
         is_loss, message = name == "loss", "No other step had this."
         if len(indices) > 1:
             message = (
                 f"In all, {len(indices):,} steps, the last at step {case.step_at(indices[-1]):,}."
             )
+        if number == _MOST_SCALARS < len(found):
+            message += f" Also NaN or Inf: {list_paths([name for name, _ in found[number:]])}."
         # Where the gradient was bad too, that finding tells the story, and this one follows it.
         is_alone = not history.nonfinite[indices[0]].any()
         was_stopped = is_loss and bool(history.skipped[indices[-1]])
@@ -158,7 +166,7 @@ def _in_arguments(case: Case) -> Iterator[Finding]:
     """Steps that were skipped with no leaf at fault."""
     history, found = case.history, []
     blamed = (history.exploding | history.nonfinite).any(axis=1)
-    blamed |= nonfinite_scalars(history, "loss") | marks_of(history, "update/nonfinite").any(axis=1)
+    blamed |= nonfinite_losses(history) | marks_of(history, "update/nonfinite").any(axis=1)
     for index in np.flatnonzero(history.skipped.astype(bool) & ~blamed).tolist():
         found.append(((case.step_at(index),) * 2, 1))
     for gap in case.branch.gaps:
@@ -188,8 +196,11 @@ def _is_loss_scaling(case: Case) -> bool:
     if not history.skipped[indices].all() or len(indices) > max(len(history) // 10, 16):
         return False
     before, after = np.maximum(indices - 1, 0), np.minimum(indices + 1, len(history) - 1)
-    for name, scale in history.scalars.items():
-        if "scale" in name.lower() and ((scale[after] < scale[before]) | (after == indices)).all():
+    for name, given in given_scalars(history).items():
+        if "scale" not in name.lower() or len(given.indices) < min(len(history), 2):
+            continue
+        scale = history.scalars[name]
+        if ((scale[after] < scale[before]) | (after == indices)).all():
             if happened(history, "nonfinite_loss").any():
                 return False
             overflows = count_of(len(indices), "step")

@@ -13,7 +13,7 @@ from optax_gradguard._diagnosis.case import LEAST_STEPS, Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import median
 from optax_gradguard._run.model.history import happened
-from optax_gradguard._run.read.adapters import RATE_FACTOR
+from optax_gradguard._signals import RATE_FACTOR
 from optax_gradguard._text.numbers import number, roughly
 
 EXPLAINS = ("diverged", "spike", "nonfinite", "no_gradient", "stuck", "lost_updates", "rolled_back")

@@ -11,7 +11,6 @@ from optax_gradguard._diagnosis.actions import action_at, action_in, said
 from optax_gradguard._diagnosis.case import Case
 from optax_gradguard._diagnosis.finding import Finding
 from optax_gradguard._diagnosis.trends import median
-from optax_gradguard._run.model.history import in_any_leaf
 from optax_gradguard._text.numbers import count_of, number
 
 EXPLAINS = ("lost_updates",)
@@ -51,7 +50,7 @@ def find(case: Case) -> Iterator[Finding]:
         yield _flood(case, rest)
     yield from _unrecorded(case)
     yield from _in_loss(case, spikes)
-    ordinary = in_any_leaf(case.history.exploding)
+    ordinary = np.any(case.history.exploding, axis=1)
     for spike in spikes:
         ordinary[spike.first : spike.last + 1] = False
     if ordinary.any():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from optax_gradguard._run.model.history import History, measured, tally
-from optax_gradguard._run.model.sources import Branch, Gap
+from optax_gradguard._run.model.sources import Gap
 from optax_gradguard._run.model.totals import Key, Totals, faults_in
 
 
@@ -75,12 +75,6 @@ def find_gaps(history: History, readings: Iterable[Totals], start: Totals) -> It
         covered = {None, *totals.paths}
         others = Counter({k: n for k, n in expected.counts.items() if k[1] not in covered})
         earlier = Totals(totals.step, totals.paths, totals.counts + others, totals.firsts)
-
-
-def whole_branch(history: History) -> Branch:
-    """A history that came from one reading of a state, with the totals that it carries."""
-    totals = history._totals
-    return Branch(history, tuple(find_gaps(history, [totals] if totals else [], Totals())), totals)
 
 
 def _unrecorded_span(known: np.ndarray, first: int, last: int) -> tuple[int, int]:

@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from optax_gradguard._run.branching.gaps import find_gaps, follows_from
-from optax_gradguard._run.model.history import History
-from optax_gradguard._run.model.sources import Branch, Turn
-from optax_gradguard._run.model.totals import DATED_MARKS, SKIPS, Key, Totals, faults_in
+from optax_gradguard._run.branching.gaps import follows_from
+from optax_gradguard._run.model.sources import Turn
+from optax_gradguard._run.model.totals import SKIPS, Key, Totals, faults_in, is_dated
 
 Count = Callable[[Sequence[int]], Counter[Key]]
 """Counts the marks and events of some records, given by their numbers."""
+
+# The counts so far are kept once in this many steps. Fewer take more memory, and more take longer.
+_STEPS_BETWEEN_SUMS = 256
 
 
 class Stamp(NamedTuple):
@@ -60,13 +62,6 @@ def split_into_lines(stamps: Sequence[Stamp], count: Count) -> list[Line]:
     return [*timeline.abandoned, Line(timeline.visits)]
 
 
-def branch_of(line: Line, history: History) -> Branch:
-    """A line with the history of its visits."""
-    readings = [visit.totals for visit in line.visits if visit.totals is not None]
-    gaps = tuple(find_gaps(history, readings, line.start))
-    return Branch(history, gaps, readings[-1] if readings else None, line.turn)
-
-
 def latest_line(stamps: Sequence[Stamp]) -> list[Line]:
     """One line of the last visit of every step, whichever branch it was on, after empty ones."""
     visits: dict[int, Visit] = {}
@@ -106,6 +101,8 @@ class _Timeline:
         self._cutting: Line | None = None
         """The line that is being abandoned, while the same write may show more to belong to it."""
         self._reached: int | None = None
+        self._sums: list[tuple[Totals, Counter[Key]]] = [(Totals(), Counter())]
+        """What `_known_before` gives at even distances, as far as the line has stayed the same."""
 
     def add(self, number: int, stamp: Stamp) -> None:
         step, measurement, totals, reached = stamp
@@ -119,16 +116,18 @@ class _Timeline:
             known = self._find(step)
             if known is not None and self._is_another(known, stamp):
                 self._cut(step, len(self.visits), step)
-        visit = self._find(step)
-        if visit is None:
-            visit = Visit(step, [])
-            self.visits.insert(self._position(step), visit)
+        position = self._position(step)
+        if position == len(self.visits) or self.visits[position].step != step:
+            self.visits.insert(position, Visit(step, []))
+        visit = self.visits[position]
         visit.records.append(number)
         if measurement is not None:
             visit.measurement, visit.measured_by = measurement, number
+        self._changed_from(position)
         if totals is not None:
             self._check(totals)
             visit.totals = totals
+            self._changed_from(self._position(step))
             self._run_start, self._cutting = step + 1, None
 
     def _is_another(self, visit: Visit, stamp: Stamp) -> bool:
@@ -158,6 +157,7 @@ class _Timeline:
         start = self._position(step)
         cut = self.visits[start:end]
         del self.visits[start:end]
+        self._changed_from(start)
         if (line := self._cutting) is None:
             line = self._cutting = Line([], turn=Turn(cut[-1].step, came_to, False))
             self.abandoned.append(line)
@@ -178,20 +178,30 @@ class _Timeline:
             visit.step >= self._run_start and len(visit.records) == 1 and self._reached is not None
         )
 
-    def _last_totals(self, end: int) -> tuple[int, Totals]:
-        """The latest totals before a position, and the position after them."""
-        for i in reversed(range(end)):
-            if (totals := self.visits[i].totals) is not None:
-                return i + 1, totals
-        return 0, Totals()
+    def _changed_from(self, position: int) -> None:
+        del self._sums[position // _STEPS_BETWEEN_SUMS + 1 :]
+
+    def _known_before(self, end: int) -> tuple[Totals, Counter[Key]]:
+        """The latest totals before a position, and what was recorded from them up to it."""
+        last = end // _STEPS_BETWEEN_SUMS
+        for block in range(len(self._sums), last + 1):
+            self._sums.append(self._sum_from(block - 1, block * _STEPS_BETWEEN_SUMS))
+        return self._sum_from(last, end)
+
+    def _sum_from(self, block: int, end: int) -> tuple[Totals, Counter[Key]]:
+        visits = self.visits[block * _STEPS_BETWEEN_SUMS : end]
+        for i in reversed(range(len(visits))):
+            if (totals := visits[i].totals) is not None:
+                return totals, self._recorded(visits[i + 1 :])
+        totals, since = self._sums[block]
+        return totals, since + self._recorded(visits)
 
     def _recorded(self, visits: Sequence[Visit]) -> Counter[Key]:
         return self._count([v.measured_by for v in visits if v.measured_by is not None])
 
     def _counted_before(self, end: int) -> Totals:
-        start, totals = self._last_totals(end)
-        counts = totals.counts + self._recorded(self.visits[start:end])
-        return dataclasses.replace(totals, counts=counts)
+        totals, since = self._known_before(end)
+        return dataclasses.replace(totals, counts=totals.counts + since)
 
     def _check(self, totals: Totals) -> None:
         """Totals that cannot follow from the line so far show that the run went back."""
@@ -203,18 +213,19 @@ class _Timeline:
         is_adjacent = end > 0 and self.visits[end - 1].step == self._run_start - 1
         is_fresh = is_adjacent and self._cutting is None and not totals.counts - recorded
         is_new = all(len(visit.records) == 1 for visit in run[:-1])
-        if is_new and not is_fresh and self._last_totals(end)[1].paths in ((), totals.paths):
+        if is_new and not is_fresh and self._known_before(end)[0].paths in ((), totals.paths):
 
             def is_too_far(position: int) -> bool:
                 if not follows_from(totals, self._counted_before(position), recorded):
                     return True
                 # No step of this line can have had a NaN before the first that it counted.
-                start, earlier = self._last_totals(position)
-                return any(
-                    self._recorded(self.visits[start : min(self._position(step), position)])[key]
-                    for key, step in totals.firsts.items()
-                    if step > earlier.step
-                )
+                earlier, _ = self._known_before(position)
+                later = {key: step for key, step in totals.firsts.items() if step > earlier.step}
+                before = {
+                    step: self._known_before(min(self._position(step), position))[1]
+                    for step in set(later.values())
+                }
+                return any(before[step][key] for key, step in later.items())
 
             if is_too_far(end) and not is_too_far(0):
                 fork = bisect.bisect_left(range(end + 1), True, key=is_too_far) - 1
@@ -239,7 +250,7 @@ class _Timeline:
             shared[key] = min(shared[key], max(fork - 1 - line.start.step, 0))
         for key in old_counts:
             # Two lines whose first NaN in a leaf differs have none of that leaf's NaNs in common.
-            if key[0] in DATED_MARKS and old.firsts.get(key) != totals.firsts.get(key):
+            if is_dated(key[0]) and old.firsts.get(key) != totals.firsts.get(key):
                 shared[key] = 0
                 apart = max(apart, old_counts[key] if key[0] == "nonfinite" else 0)
         shared[SKIPS] = min(shared[SKIPS], max(old_counts[SKIPS] - apart, 0))

@@ -1,4 +1,4 @@
-"""Bringing arrays from the device, and taking the members out of a batch of states."""
+"""Bringing values from the device, and taking the members out of a batch of states."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-Index = int | tuple[int, ...] | None
+from optax_gradguard._run.model.sources import Index
 
 
 def fetch(tree: Any) -> Any:

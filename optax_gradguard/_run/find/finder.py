@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from optax_gradguard import _limits as limits
 from optax_gradguard._core.manifest import has_tag, read_manifest
 from optax_gradguard._core.model_guard_state import ModelGuardState
 from optax_gradguard._core.paths import contents
@@ -28,6 +29,8 @@ class Kind(NamedTuple):
     """The fields that are named tuples themselves."""
     wraps: str | None = None
     """The one field that may hold more of our states. A copy kept elsewhere is no source."""
+    takes_norms: bool = True
+    """If not, what it measures is added to the steps of the nearest state that does."""
 
 
 _NORM_PARTS = {"ledger": Ledger, "ring": Ring, "interventions": Interventions}
@@ -35,7 +38,7 @@ _UPDATE_PARTS = {"latest": StepRecord, "ring": StepRecord, "totals": RunTotals}
 KINDS = {
     "guard": Kind(GuardState, _NORM_PARTS, wraps="inner_state"),
     "track": Kind(TrackState, _NORM_PARTS),
-    "stats": Kind(StatsState),
+    "stats": Kind(StatsState, takes_norms=False),
     "model_state": Kind(ModelGuardState, _NORM_PARTS),
     "stabilize": Kind(StabilizeState, _UPDATE_PARTS, wraps="guard_state"),
     "stream": Kind(StreamState, wraps="inner_state"),
@@ -68,6 +71,10 @@ class Found(NamedTuple):
     @property
     def place(self) -> str:
         return jax.tree_util.keystr(self.keys)
+
+    @property
+    def takes_norms(self) -> bool:
+        return KINDS[self.kind].takes_norms
 
     def arrays(self) -> dict[str, Any]:
         """By kind, the state and its wrappers, without the states that they wrap."""
@@ -107,6 +114,7 @@ def only_one(states: Sequence[Found], maker: str) -> Found:
 
 
 def _walk(node: Any, at: Found) -> Iterator[Found]:
+    limits.TREE_DEPTH.check(len(at.keys))
     if (name := _kind_of(node)) is not None:
         yield from _walk_state(node, name, at)
         return

@@ -1,15 +1,25 @@
 """The one type for values over time."""
 
 import dataclasses
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from optax_gradguard._core.patterns import Pattern, matcher
 from optax_gradguard._core.state import Verdict
-from optax_gradguard._run.model.totals import ROLLBACKS, SKIPS, Key, Totals, by_leaf
+from optax_gradguard._run.model.columns import (
+    Series,
+    SparseColumns,
+    as_columns,
+    columns_at,
+    latest_values,
+    series_of,
+)
+from optax_gradguard._run.model.totals import SKIPS, Key, Totals, by_leaf
+from optax_gradguard._signals import SIGNALS, Shape, Total, declared
 from optax_gradguard._text.escaping import printable
 
 VERDICTS = {
@@ -17,7 +27,10 @@ VERDICTS = {
     "exploding": Verdict.EXPLODING,
     "vanishing": Verdict.VANISHING,
 }
+SUBJECTS = ("gradient", "update", "weight", "model_state")
+"""What norms can be of. Users and stored formats know this as a history's `signal`."""
 STATISTICS = ("mean_abs", "max_abs", "vanishing_frac")
+"""The signals that have a field of their own, in a history and in a log."""
 UNKNOWN_ACTION = 255
 NAN_SCALAR = "nan/"
 """With a scalar's name after it, the event of that scalar being NaN and not just unrecorded."""
@@ -85,12 +98,16 @@ class History:
     _dry_run: bool = False
 
     def __post_init__(self) -> None:
-        by_step = {"global_norm": self.global_norm, "skipped": self.skipped, **self.scalars}
+        if self.signal not in SUBJECTS:
+            raise ValueError(f"`signal` must be one of {list(SUBJECTS)}; got {self.signal!r}.")
         for arrays, shape in (
-            (by_step, (len(self.steps),)),
+            ({"global_norm": self.global_norm, "skipped": self.skipped}, (len(self.steps),)),
+            (self.scalars, (len(self.steps),)),
             (self.events, (len(self.steps),)),
             ({**self._by_path(), **self.signals}, (len(self.steps), len(self.paths))),
         ):
+            if isinstance(arrays, SparseColumns) and (arrays.length,) == shape:
+                continue
             for name, array in arrays.items():
                 if np.shape(array) != shape:
                     raise ValueError(f"`{name}` must have shape {shape}; got {np.shape(array)}.")
@@ -167,12 +184,41 @@ def happened(history: History, event: str) -> np.ndarray:
     return np.zeros(len(history), bool) if values is None else ~np.isnan(values)
 
 
-def nonfinite_scalars(history: History, name: str) -> np.ndarray:
-    """Marks the steps at which a scalar was NaN or Inf."""
-    marks = happened(history, NAN_SCALAR + name)
-    if name == "loss":
-        marks |= happened(history, "nonfinite_loss")
-    return marks | np.isinf(history.scalars[name]) if name in history.scalars else marks
+def added_rows(history: History) -> dict[str, np.ndarray]:
+    """The signals by leaf that are from another state than the norms, and so from other steps."""
+    added = {name: x for name in STATISTICS if (x := getattr(history, name)) is not None}
+    others = [name for name in history.signals if name in SIGNALS]
+    return added | {x: history.signals[x] for x in others if not SIGNALS[x].goes_with_norms}
+
+
+def given_scalars(history: History) -> dict[str, Series]:
+    """The scalars that were recorded, among which a NaN is a value and not a gap."""
+    given = dict(series_of(history.scalars))
+    for event, (indices, _) in series_of(history.events).items():
+        if (name := event.removeprefix(NAN_SCALAR)) != event:
+            nans = Series(indices, np.full(len(indices), np.nan))
+            given[name] = latest_values(nans, given.get(name, nans))
+    return given
+
+
+def given_events(history: History) -> dict[str, Series]:
+    """The events that are not about a scalar."""
+    return {k: x for k, x in series_of(history.events).items() if not k.startswith(NAN_SCALAR)}
+
+
+def nonfinite_scalars(history: History) -> dict[str, np.ndarray]:
+    """For each scalar that was ever NaN or Inf, the loss first, the indices of those steps."""
+    found = {"loss": np.flatnonzero(happened(history, "nonfinite_loss"))}
+    for name, (indices, values) in given_scalars(history).items():
+        bad = indices[~np.isfinite(values)]
+        found[name] = np.union1d(found[name], bad) if name in found else bad
+    return {name: indices for name, indices in found.items() if len(indices)}
+
+
+def nonfinite_losses(history: History) -> np.ndarray:
+    """Marks the steps at which the loss was NaN or Inf."""
+    marks = happened(history, NAN_SCALAR + "loss") | happened(history, "nonfinite_loss")
+    return marks if (losses := history.losses) is None else marks | np.isinf(losses)
 
 
 def tally(history: History, which: Any = slice(None)) -> Counter[Key]:
@@ -180,32 +226,84 @@ def tally(history: History, which: Any = slice(None)) -> Counter[Key]:
     counts: Counter[Key] = Counter()
     verdicts = history.verdicts[which]
     marks = {kind: verdicts == code for kind, code in VERDICTS.items()} if verdicts.any() else {}
-    marks |= {name: x[which] for name, x in history.signals.items() if x.dtype == bool}
+    for name, values in history.signals.items():
+        # A mark that a later release wrote is taken to be counted, as all released ones are.
+        if values.dtype == bool and (name not in SIGNALS or SIGNALS[name].total != Total.NONE):
+            marks[name] = values[which]
     for mark, marked in marks.items():
         counts.update(by_leaf(mark, history.paths, np.count_nonzero(marked, axis=0)))
     counts[SKIPS] = int(np.count_nonzero(history.skipped[which]))
-    if "rollback" in history.events:
-        counts[ROLLBACKS] = int(np.count_nonzero(~np.isnan(history.events["rollback"][which])))
+    for event in declared(Shape.EVENT):
+        if event.total != Total.NONE and event.name in history.events:
+            values = history.events[event.name][which]
+            counts[event.name, None] = int(np.count_nonzero(~np.isnan(values)))
     return +counts
 
 
-def with_events(history: History, **marks: np.ndarray) -> History:
-    """Adds events at the marked steps. One that marks none is left out."""
-    events = {name: np.where(x, 1.0, np.nan) for name, x in marks.items() if x.any()}
-    return dataclasses.replace(history, events={**history.events, **events}) if events else history
+def step_columns(
+    length: int,
+    scalars: Mapping[str, Series],
+    events: Mapping[str, Series],
+    scalar_names: Collection[str] | None = None,
+) -> dict[str, Any]:
+    """The `scalars` and `events` of a history, from what `given_scalars` and `given_events` give.
+
+    A name with no value is left out, unless it is among the `scalar_names`.
+    """
+    numbers, events = {}, {name: x for name, x in events.items() if len(x.indices)}
+    for name, series in scalars.items():
+        if (is_nan := np.isnan(series.values)).any():
+            events[NAN_SCALAR + name] = Series(series.indices[is_nan], np.ones(is_nan.sum()))
+        if len(series.indices):
+            numbers[name] = series.where(~is_nan)
+    return {
+        "scalars": as_columns(scalar_names or numbers, numbers, length),
+        "events": as_columns(events, events, length),
+    }
 
 
-def with_scalar(history: History, name: str, values: np.ndarray, given: np.ndarray) -> History:
-    """Sets a scalar at the steps marked as `given`, where a NaN is then a value and not a gap."""
-    if not given.any():
+def with_series(history: History, added: Mapping[str, Series]) -> History:
+    """Sets scalars at some steps."""
+    if not added:
         return history
-    was_nan = happened(history, NAN_SCALAR + name)
-    values = np.where(given, values.astype(np.float64), history.scalars.get(name, np.nan))
-    events = {key: x for key, x in history.events.items() if key != NAN_SCALAR + name}
-    history = dataclasses.replace(history, scalars={**history.scalars, name: values}, events=events)
-    return with_events(history, **{NAN_SCALAR + name: (given | was_nan) & np.isnan(values)})
+    given = given_scalars(history)
+    given |= {
+        name: latest_values(given[name], x) if name in given else x for name, x in added.items()
+    }
+    columns = step_columns(len(history), given, given_events(history))
+    return dataclasses.replace(history, **columns)
 
 
-def in_any_leaf(marks: np.ndarray) -> np.ndarray:
-    """From marks of steps by leaves to marks of steps."""
-    return np.asarray(marks.any(axis=1))
+def at_steps(history: History, kept: np.ndarray) -> History:
+    """The marked steps of a history."""
+    by_step = {name: getattr(history, name) for name in ("steps", "global_norm", "skipped")}
+    arrays: dict[str, Any] = {name: x[kept] for name, x in (by_step | history._by_path()).items()}
+    for group in ("signals", "scalars", "events"):
+        arrays[group] = columns_at(getattr(history, group), kept)
+    return dataclasses.replace(history, **arrays)
+
+
+def history_of_statistics(
+    steps: Sequence[int], paths: tuple[str, ...], stacked: frozenset[str], **fields: Any
+) -> History:
+    """A history of `STATISTICS`, which also show where a leaf held a NaN or Inf."""
+    is_bad = ~np.isfinite(fields["max_abs"]) & ~np.isnan(fields["vanishing_frac"])
+    fields.setdefault("norms", np.full(is_bad.shape, np.nan))
+    fields.setdefault("global_norm", np.full(len(steps), np.nan))
+    return History(
+        steps=np.array(steps, np.int64),
+        paths=paths,
+        verdicts=np.where(is_bad, Verdict.NONFINITE, Verdict.NONE).astype(np.uint8),
+        skipped=np.zeros(len(steps), bool),
+        stacked=stacked,
+        **fields,
+    )
+
+
+def joint_norm(norms: Any, ord: float) -> float:
+    """The norm of some leaves as one vector, given the norm of each."""
+    norms = np.array(norms, np.float64)
+    peak = float(norms.max(initial=0))
+    if peak == 0 or not math.isfinite(peak):
+        return peak
+    return peak * float(np.linalg.norm(norms / peak, ord))

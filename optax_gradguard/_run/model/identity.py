@@ -1,6 +1,9 @@
 """Which source a history belongs to."""
 
+import collections
 from typing import NamedTuple
+
+from optax_gradguard import _limits as limits
 
 
 class Identity(NamedTuple):
@@ -9,8 +12,8 @@ class Identity(NamedTuple):
     name: str | None
     """None for the report or history of a run's main state, whose place is not known."""
     member: tuple[int, ...]
-    signal: str | None
-    """None in a log of format 1, which says nothing of its source."""
+    subject: str | None
+    """What its norms are of. None in a log of format 1, which says nothing of its source."""
     is_main: bool
     """Whether it is of the state that `read_report` reads."""
 
@@ -26,28 +29,38 @@ class Roster:
         self.identities: list[Identity] = []
         self._paths: list[tuple[str, ...]] = []
         self._numbers: dict[tuple[object, ...], int] = {}
+        self._by_member: dict[tuple[int, ...], list[int]] = collections.defaultdict(list)
+        self._nameless: dict[tuple[int, ...], list[int]] = collections.defaultdict(list)
 
     def number(self, identity: Identity, paths: tuple[str, ...]) -> int:
-        key = identity.name, identity.member, identity.signal
+        key = identity.name, identity.member, identity.subject
         if (number := self._numbers.get(key)) is None:
             number = self._numbers[key] = self._join(identity, paths)
         self._paths[number] = paths
         return number
 
     def _join(self, new: Identity, paths: tuple[str, ...]) -> int:
-        for number, known in enumerate(self.identities):
+        for number in (self._by_member if new.name is None else self._nameless)[new.member]:
+            known = self.identities[number]
             if _are_one(known, new, self._paths[number] == paths):
                 name = known.name if new.name is None else new.name
-                self.identities[number] = new._replace(name=name, signal=new.signal or known.signal)
+                self.identities[number] = new._replace(
+                    name=name, subject=new.subject or known.subject
+                )
                 return number
+        number = len(self.identities)
+        limits.SOURCES.check(number + 1)
         self.identities.append(new)
         self._paths.append(paths)
-        return len(self.identities) - 1
+        self._by_member[new.member].append(number)
+        if new.name is None:
+            self._nameless[new.member].append(number)
+        return number
 
 
 def _are_one(known: Identity, new: Identity, same_paths: bool) -> bool:
-    if known.member != new.member or not (known.name is None or new.name is None):
+    if known.name is not None and new.name is not None:
         return False
-    if known.signal is None or new.signal is None:
+    if known.subject is None or new.subject is None:
         return same_paths or known.name == new.name
-    return same_paths and known.signal == new.signal and known.is_main and new.is_main
+    return same_paths and known.subject == new.subject and known.is_main and new.is_main

@@ -10,11 +10,33 @@ from typing import NamedTuple
 import numpy as np
 
 from optax_gradguard._core.manifest import Conduct
-from optax_gradguard._run.find.fetching import Index
-from optax_gradguard._run.model.history import History, marks_of, measured
+from optax_gradguard._measure.binning import Binned
+from optax_gradguard._run.model.history import History, at_steps, marks_of, measured
 from optax_gradguard._run.model.totals import Key, Totals
-from optax_gradguard._run.views.report import Report
 from optax_gradguard._text.escaping import list_paths, printable
+
+Index = int | tuple[int, ...] | None
+"""Which member of a batch of states is meant."""
+
+
+class GuardStatus(NamedTuple):
+    """What only the state of a tracker or a guard knows of its latest step. Vectors are by leaf."""
+
+    ord: float
+    lower_bounds: np.ndarray
+    idle_streaks: np.ndarray
+    """For how many steps in a row each leaf has been skipped or zeroed."""
+    last_blamed: np.ndarray
+    """The latest step at which each leaf caused that, or 0."""
+
+
+class StatsStatus(NamedTuple):
+    """What only the state of `track_grad_stats` knows of its latest measurement."""
+
+    steps_seen: int
+    threshold: float
+    bins: Sequence[Binned]
+    """The histogram of each leaf, if those are kept."""
 
 
 class Gap(NamedTuple):
@@ -28,6 +50,8 @@ class Gap(NamedTuple):
     conduct: Conduct | None
     exempt: frozenset[str]
     """The leaves whose explosion is only flagged."""
+    is_repeated: bool = False
+    """Whether a later branch has the same faults."""
 
 
 class Turn(NamedTuple):
@@ -50,12 +74,21 @@ class Branch:
         gaps: What was counted between them.
         totals: The latest counts of the state, if known.
         turn: How the run left this branch, or None for the last one.
+        repeated_steps: The indices of the steps whose fault a later branch has too.
     """
 
     history: History
     gaps: tuple[Gap, ...] = ()
     totals: Totals | None = None
     turn: Turn | None = None
+    repeated_steps: tuple[int, ...] = ()
+
+    def without_repeats(self) -> "Branch":
+        """The branch without the faults that a later one has too, so that each is told once."""
+        history, gaps = self.history, tuple(gap for gap in self.gaps if not gap.is_repeated)
+        if self.repeated_steps:
+            history = at_steps(history, ~np.isin(np.arange(len(history)), self.repeated_steps))
+        return Branch(history, gaps, self.totals, self.turn)
 
     @functools.cached_property
     def unrecorded(self) -> Counter[Key]:
@@ -111,14 +144,14 @@ class Source:
         member: Its index in a batch from `vmap`, or empty.
         branches: In the order in which they were left. The last is the surviving line.
         newest: The last step that was written.
-        latest: The last step in full, which a state has and a log has not.
+        status: What a state knows of its last step, and a log does not.
     """
 
     name: str
     member: tuple[int, ...]
     branches: tuple[Branch, ...]
     newest: int
-    latest: Report | None = None
+    status: GuardStatus | None = None
 
     @property
     def history(self) -> History:
@@ -147,6 +180,14 @@ class Run:
 
     sources: tuple[Source, ...]
     notes: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def by_member(self) -> dict[tuple[int, ...], list[int]]:
+        """The numbers of the sources that train together, for each member of a batch."""
+        numbers: dict[tuple[int, ...], list[int]] = {}
+        for number, source in enumerate(self.sources):
+            numbers.setdefault(source.member, []).append(number)
+        return numbers
 
     def select(self, name: str | None, index: Index, arguments: Sequence[str]) -> "Run":
         """Keeps the sources with a name or an index. `arguments` are what the user calls those."""

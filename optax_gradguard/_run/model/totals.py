@@ -7,14 +7,19 @@ from collections.abc import Mapping
 import numpy as np
 
 from optax_gradguard._core.manifest import Conduct
+from optax_gradguard._signals import SIGNALS, Total
 
 Key = tuple[str, str | None]
 """What is counted: a mark and the path of a leaf, or an event of a whole step and None."""
 
 SKIPS: Key = ("skipped", None)
 ROLLBACKS: Key = ("rollback", None)
-DATED_MARKS = ("nonfinite", "update/nonfinite")
-"""The marks whose first step a state keeps for each leaf."""
+
+
+def is_dated(mark: str) -> bool:
+    """Whether a state keeps a mark's first step for each leaf."""
+    signal = SIGNALS.get(mark)
+    return signal.total == Total.COUNT_AND_FIRST_STEP if signal else mark == "nonfinite"
 
 
 def by_leaf(mark: str, paths: tuple[str, ...], values: np.ndarray) -> dict[Key, int]:
@@ -36,7 +41,7 @@ class Totals:
         step: The step at which they were read.
         paths: The leaves that they cover.
         counts: How often each mark and event came up.
-        firsts: The first step of each of `DATED_MARKS`, by leaf.
+        firsts: The first step of each mark that `is_dated`, by leaf.
         status: What holds at that step: `"skip_streak"`, `"diverged_since"`, `"last_rollback"`.
         conduct: What the guard does about a verdict, or None if that is unknown.
     """

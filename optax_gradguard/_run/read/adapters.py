@@ -1,95 +1,156 @@
-"""From the arrays of one state, on the host, to the `History` that they hold."""
+"""From the arrays of one state, on the host, to the model. This is all that knows their fields.
 
-import dataclasses
+What reads a field of a released state never changes. A later signal is read from its slot.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from optax_gradguard._core.manifest import Conduct, Manifest, read_manifest
-from optax_gradguard._core.state import Action, Ring, Verdict, loss_was_nonfinite
+from optax_gradguard._core.state import Action, Verdict, loss_was_nonfinite
+from optax_gradguard._measure.binning import Binned
 from optax_gradguard._run.find.finder import Found
-from optax_gradguard._run.model.history import UNKNOWN_ACTION, History, with_events, with_scalar
+from optax_gradguard._run.model.columns import Series, latest_values
+from optax_gradguard._run.model.history import (
+    UNKNOWN_ACTION,
+    VERDICTS,
+    History,
+    history_of_statistics,
+    joint_norm,
+    step_columns,
+    with_series,
+)
+from optax_gradguard._run.model.sources import GuardStatus, StatsStatus
 from optax_gradguard._run.model.totals import ROLLBACKS, SKIPS, Key, Totals, by_leaf
-from optax_gradguard._run.views.report import joint_norm
+from optax_gradguard._signals import RATE_FACTOR, STORED_ZERO, Shape, Total, in_slots
 
 _ONLY_FLAGS = Conduct("flag", "flag")
+_ROWS_OF_STABILIZE = {
+    "weight/norm": "weight_norms",
+    "update/ratio": "update_ratios",
+    "update/asked": "asked_ratios",
+    "update/limit": "limits",
+    "update/uphill": "uphill",
+    "update/unmoved": "unmoved",
+    "update/limited": "limited",
+    "update/nonfinite": "nonfinite",
+}
 
 
-def history_of(found: Found, arrays: Mapping[str, Any], *, latest_only: bool = False) -> History:
-    """The steps in a state's ring, or else its latest step, with its totals.
+class _Signals(NamedTuple):
+    """What the states of one source have told so far of its steps, and of all since `init`."""
+
+    rows: dict[str, np.ndarray]
+    scalars: dict[str, Series]
+    events: dict[str, Series]
+    counts: Counter[Key]
+    firsts: dict[Key, int]
+    status: dict[str, int]
+
+
+def read_state(
+    found: Found, arrays: Mapping[str, Any]
+) -> tuple[History, GuardStatus | StatsStatus]:
+    """The steps in a state's ring, or else its latest step, and what holds only at the latest.
 
     Args:
         found: The state, for its kind and its place.
-        arrays: One member of `found.arrays()`, fetched.
-        latest_only: Whether to give the latest step although there is a ring. At step 0 that is a
-            step with nothing recorded.
+        arrays: One member of `found.arrays()`, fetched. What is left out of it is not read.
     """
     state = arrays[found.kind]
-    manifest = checked_manifest(state)
-    conduct = _ONLY_FLAGS if found.kind == "track" else manifest.conduct
-    step, width = int(state.steps_seen), len(manifest.paths)
-    ring: Any = state.ring
-    if latest_only or ring is None:
-        ring = _latest_as_ring(state)
-    else:
-        slots = np.argsort(ring.steps)[np.count_nonzero(ring.steps == 0) :]
-        ring = Ring(*(field[slots] for field in ring))
-    norms, verdicts, bounds = (x[:, :width] for x in (ring.norms, ring.verdicts, ring.upper_bounds))
-    actions = _actions(verdicts, conduct)
-    clipped = _globally_clipped(norms, bounds, actions, conduct) & ~ring.skipped
-    if found.kind != "track" and len(ring.steps) and ring.steps[-1] == step:
-        actions[-1] = state.interventions.actions[:width]
-        clipped[-1] = state.interventions.globally_clipped
-    bad_loss, global_norm = loss_was_nonfinite(ring.global_norm), ring.global_norm.copy()
-    global_norm[bad_loss] = [joint_norm(step, manifest.ord) for step in norms[bad_loss]]
-    history = History(
-        steps=ring.steps.astype(np.int64),
-        paths=manifest.paths,
-        norms=norms,
-        verdicts=verdicts,
-        global_norm=global_norm,
-        skipped=ring.skipped,
-        bounds=bounds,
-        stacked=manifest.stacked,
-        signal=manifest.signal or ("update" if found.follows_optimizer else "gradient"),
-        actions=actions,
-        _totals=_totals(state, manifest.paths, conduct),
-    )
-    history = with_events(history, global_clip=clipped, nonfinite_loss=bad_loss)
-    if "stabilize" in arrays:
-        return with_updates(history, arrays["stabilize"], latest_only=latest_only)
-    return history
-
-
-def with_streamed_losses(history: History, stream: Any) -> History:
-    """Adds the losses that a stream's state keeps, for the steps that the history has."""
-    slots = history.steps % len(stream.losses)
-    is_kept = (stream.loss_steps[slots] == history.steps) & (history.steps > 0)
-    return with_scalar(history, "loss", stream.losses[slots], is_kept)
-
-
-def checked_manifest(state: Any) -> Manifest:
     manifest = read_manifest(state.manifest)
-    width = len(state.leaf_norms)
-    if state.steps_seen and max(len(manifest.paths), 1) != width:
+    subject = manifest.signal or ("update" if found.follows_optimizer else "gradient")
+    told = _Signals({}, {}, {}, Counter(), {}, {})
+    if found.kind == "stats":
+        history, status = _read_statistics(state, manifest, subject)
+        _read_streamed_losses(arrays.get("stream"), history.steps, told)
+        return with_series(history, told.scalars), status
+    _require_width(manifest, state.steps_seen, len(state.leaf_norms), "norms")
+    conduct = _ONLY_FLAGS if found.kind == "track" else manifest.conduct
+    fields = _read_norms(state, manifest, conduct, told)
+    if "stabilize" in arrays:
+        _read_updates(arrays["stabilize"], fields["steps"], manifest.paths, told)
+        fields["_dry_run"] = read_manifest(arrays["stabilize"].manifest).dry_run
+    _read_streamed_losses(arrays.get("stream"), fields["steps"], told)
+    step, paths = int(state.steps_seen), manifest.paths
+    history = History(
+        paths=paths,
+        stacked=manifest.stacked,
+        signal=subject,
+        signals=told.rows,
+        _totals=Totals(step, paths, +told.counts, told.firsts, told.status, conduct),
+        **step_columns(len(fields["steps"]), told.scalars, told.events),
+        **fields,
+    )
+    done = getattr(state, "interventions", None)
+    streaks = (done.idle_streaks, done.last_blamed) if done else np.zeros((2, len(paths)), int)
+    return history, GuardStatus(manifest.ord, state.ledger.bounds[0], *streaks)
+
+
+def _require_width(manifest: Manifest, step: int, width: int, what: str) -> None:
+    if step and max(len(manifest.paths), 1) != width:
         raise ValueError(
-            f"The state names {len(manifest.paths)} leaves but holds {width} norms. "
+            f"The state names {len(manifest.paths)} leaves but holds {width} {what}. "
             "Restore all of its fields from one checkpoint."
         )
-    return manifest
 
 
-def _latest_as_ring(state: Any) -> Ring:
+def _at(marks: np.ndarray, values: np.ndarray | None = None) -> Series:
+    """The values at the marked steps; by default, the 1 that stands for an event."""
+    indices = np.flatnonzero(marks)
+    return Series(indices, np.ones(len(indices)) if values is None else values[indices])
+
+
+def _read_norms(
+    state: Any, manifest: Manifest, conduct: Conduct | None, told: _Signals
+) -> dict[str, Any]:
+    """The fields of a history that every tracker and guard has."""
+    paths, width = manifest.paths, len(manifest.paths)
+    steps, norms, bounds, verdicts, global_norm, skipped = _kept_steps(state)
+    norms, verdicts, bounds = (x[:, :width] for x in (norms, verdicts, bounds))
+    actions = _actions(verdicts, conduct)
+    clipped = _globally_clipped(norms, bounds, actions, conduct) & ~skipped
+    if (done := getattr(state, "interventions", None)) is not None:
+        if len(steps) and steps[-1] == state.steps_seen:
+            actions[-1], clipped[-1] = done.actions[:width], done.globally_clipped
+        told.counts[SKIPS] = int(done.total_skips)
+        told.status["skip_streak"] = int(done.skip_streak)
+    bad_loss = loss_was_nonfinite(global_norm)
+    global_norm[bad_loss] = [joint_norm(step, manifest.ord) for step in norms[bad_loss]]
+    told.events.update(global_clip=_at(clipped), nonfinite_loss=_at(bad_loss))
+    marks = ("exploding", "vanishing", "nonfinite")
+    for mark, counts in zip(marks, state.ledger.verdict_counts, strict=True):
+        told.counts.update(by_leaf(mark, paths, counts))
+    told.firsts.update(by_leaf("nonfinite", paths, state.ledger.first_nonfinite))
+    return {
+        "steps": steps.astype(np.int64),
+        "norms": norms,
+        "verdicts": verdicts,
+        "global_norm": global_norm,
+        "skipped": skipped,
+        "bounds": bounds,
+        "actions": actions,
+    }
+
+
+def _kept_steps(state: Any) -> list[np.ndarray]:
+    """The fields of the ring, oldest step first, or those of the latest step in the same order."""
+    if (ring := state.ring) is not None:
+        slots = np.argsort(ring.steps)[np.count_nonzero(ring.steps == 0) :]
+        return [field[slots] for field in ring]
     verdicts = np.zeros(len(state.leaf_norms), np.uint8)
-    for verdict in (Verdict.EXPLODING, Verdict.VANISHING, Verdict.NONFINITE):
-        verdicts[getattr(state, f"{verdict.name.lower()}_mask")] = verdict
+    for name, code in VERDICTS.items():
+        verdicts[getattr(state, f"{name}_mask")] = code
     measured = (state.leaf_norms, state.ledger.bounds[1], state.global_norm)
-    norms, bounds, global_norm = (x if state.steps_seen else x * np.nan for x in measured)
+    norms, bounds, global_norm = (x if state.steps_seen else x * math.nan for x in measured)
     skipped = getattr(state, "step_skipped", False)
-    fields = state.steps_seen, norms, bounds, verdicts, global_norm, skipped
-    return Ring._make(np.asarray(field)[None] for field in fields)
+    return [
+        np.array([x]) for x in (state.steps_seen, norms, bounds, verdicts, global_norm, skipped)
+    ]
 
 
 def _actions(verdicts: np.ndarray, conduct: Conduct | None) -> np.ndarray:
@@ -116,71 +177,104 @@ def _globally_clipped(
     return np.hypot.reduce(left, axis=1, initial=0) > conduct.max_global_norm
 
 
-def _totals(state: Any, paths: tuple[str, ...], conduct: Conduct | None) -> Totals:
-    counts: dict[Key, int] = {}
-    marks = ("exploding", "vanishing", "nonfinite")
-    for mark, values in zip(marks, state.ledger.verdict_counts, strict=True):
-        counts |= by_leaf(mark, paths, values)
-    firsts = by_leaf("nonfinite", paths, state.ledger.first_nonfinite)
-    totals = Totals(int(state.steps_seen), paths, Counter(counts), firsts, conduct=conduct)
-    if (done := getattr(state, "interventions", None)) is None or not done.total_skips:
-        return totals
-    totals.counts[SKIPS] = int(done.total_skips)
-    return dataclasses.replace(totals, status={"skip_streak": int(done.skip_streak)})
-
-
-RATE_FACTOR, PEAK_RATE = "update/rate_factor", "update/peak_rate"
-"""The scalars that `stabilize` adds to a history, at the steps where it knows them."""
-
-_SIGNALS = {
-    "weight/norm": "weight_norms",
-    "update/ratio": "update_ratios",
-    "update/asked": "asked_ratios",
-    "update/limit": "limits",
-    "update/uphill": "uphill",
-    "update/unmoved": "unmoved",
-    "update/limited": "limited",
-    "update/nonfinite": "nonfinite",
-}
-
-
-def with_updates(history: History, state: Any, *, latest_only: bool) -> History:
-    """Adds the record of a `StabilizeState` that is on the host, at the history's steps."""
-    ring = state.ring
-    if latest_only or ring is None:
-        ring = type(state.latest)._make(x if x is None else x[None] for x in state.latest)
-    slots = (history.steps - 1) % len(ring.step)
-    is_kept = (ring.step[slots] == history.steps) & (history.steps > 0)
-
-    def by_step(field: str) -> np.ndarray:
-        values = getattr(ring, field)[slots, : len(history.paths)]
-        return np.where(is_kept[:, None], values, False if values.dtype == bool else np.nan)
-
-    went_to = ring.rolled_back_to[slots] * is_kept
-    rollbacks = {"rollback": np.where(went_to > 0, went_to - 1, np.nan)} if went_to.any() else {}
-    history = dataclasses.replace(
-        history,
-        signals={name: by_step(field) for name, field in _SIGNALS.items()},
-        events={**history.events, **rollbacks},
-        _totals=history._totals and _with_update_totals(history._totals, state.totals),
-        _dry_run=read_manifest(state.manifest).dry_run,
+def _read_updates(state: Any, steps: np.ndarray, paths: tuple[str, ...], told: _Signals) -> None:
+    """Adds the record of `stabilize`, at the steps of the guard inside it."""
+    record, totals = _record_at(state, steps), state.totals
+    is_kept = (record["step"] == steps) & (steps > 0)
+    for name, field in _ROWS_OF_STABILIZE.items():
+        told.rows[name] = _kept_rows(record[field][:, : len(paths)], is_kept)
+    told.scalars["loss"] = _at(record["has_loss"] & is_kept, record["loss"])
+    went_to = record["rolled_back_to"]
+    told.events["rollback"] = _at((went_to > 0) & is_kept, went_to - 1)
+    told.events["diverged"] = _at(record["diverged"] & is_kept)
+    told.counts[ROLLBACKS] = int(totals.rollbacks)
+    told.counts.update(by_leaf("update/limited", paths, totals.limited))
+    told.counts.update(by_leaf("update/nonfinite", paths, totals.nonfinite))
+    told.firsts.update(by_leaf("update/nonfinite", paths, totals.first_nonfinite))
+    told.status.update(
+        last_rollback=int(totals.last_rollback), diverged_since=int(totals.diverged_since)
     )
-    history = with_events(history, diverged=ring.diverged[slots] & is_kept)
-    if ring.rate_factor is not None:  # Version 1 of the state had no factor.
-        history = with_events(history, left_whole=ring.left_whole[slots] & is_kept)
-        for name, values in ((RATE_FACTOR, ring.rate_factor), (PEAK_RATE, ring.peak_rate)):
-            history = with_scalar(history, name, values[slots], is_kept & (values[slots] > 0))
-    return with_scalar(history, "loss", ring.loss[slots], ring.has_loss[slots] & is_kept)
+    if "rate_factor" not in record:  # Version 1 of the state ends here.
+        return
+    told.events["left_whole"] = _at(record["left_whole"] & is_kept)
+    for name, field in ((RATE_FACTOR, "rate_factor"), ("update/peak_rate", "peak_rate")):
+        told.scalars[name] = _at((record[field] > 0) & is_kept, record[field])
+    _read_slots("stabilize", record, totals, is_kept, len(paths), told)
 
 
-def _with_update_totals(totals: Totals, own: Any) -> Totals:
-    counts = Counter({ROLLBACKS: int(own.rollbacks)})
-    counts.update(by_leaf("update/limited", totals.paths, own.limited))
-    counts.update(by_leaf("update/nonfinite", totals.paths, own.nonfinite))
-    status = {"last_rollback": int(own.last_rollback), "diverged_since": int(own.diverged_since)}
-    return dataclasses.replace(
-        totals,
-        counts=totals.counts + counts,
-        firsts={**totals.firsts, **by_leaf("update/nonfinite", totals.paths, own.first_nonfinite)},
-        status={**totals.status, **status},
-    )
+def _record_at(state: Any, steps: np.ndarray) -> dict[str, np.ndarray]:
+    """By field, what a state with `latest` and `ring` holds in the places of some steps."""
+    if state.ring is None:
+        fields = {name: x[None] for name, x in state.latest._asdict().items() if x is not None}
+    else:
+        fields = {name: x for name, x in state.ring._asdict().items() if x is not None}
+    places = (steps - 1) % len(fields["step"])
+    return {name: x[places] for name, x in fields.items()}
+
+
+def _kept_rows(values: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
+    return np.where(is_kept[:, None], values, False if values.dtype == bool else np.nan)
+
+
+def _read_slots(
+    kind: str,
+    record: Mapping[str, np.ndarray],
+    totals: Any,
+    is_kept: np.ndarray,
+    width: int,
+    told: _Signals,
+) -> None:
+    """Adds the signals that are declared with a slot in a kind of state."""
+    for signal in in_slots(kind):
+        stored = record["spare_rows" if signal.shape.is_per_row else "spare_scalars"]
+        stored = stored[:, signal.slot]
+        is_set, values = stored != 0, np.where(stored == STORED_ZERO, 0, stored)
+        match signal.shape:
+            case Shape.ROW_NUMBERS:
+                rows = np.where(is_set, values, np.nan)
+                told.rows[signal.name] = _kept_rows(rows[:, :width], is_kept)
+            case Shape.ROW_MARKS:
+                told.rows[signal.name] = _kept_rows(is_set[:, :width], is_kept)
+            case Shape.NUMBER:
+                told.scalars[signal.name] = _at(is_set & is_kept, values)
+            case Shape.EVENT:
+                told.events[signal.name] = _at(is_set & is_kept)
+        if signal.total != Total.NONE:
+            told.counts[signal.name, None] = int(totals.spare_scalars[signal.slot])
+
+
+def _read_streamed_losses(stream: Any, steps: np.ndarray, told: _Signals) -> None:
+    if stream is None:
+        return
+    places = steps % len(stream.losses)
+    streamed = _at((stream.loss_steps[places] == steps) & (steps > 0), stream.losses[places])
+    told.scalars["loss"] = latest_values(told.scalars.get("loss", streamed), streamed)
+
+
+def _read_statistics(state: Any, manifest: Manifest, subject: str) -> tuple[History, StatsStatus]:
+    step = int(state.measured_at)
+    _require_width(manifest, step, len(state.mean_abs), "statistics")
+    steps, paths = ([step], manifest.paths) if step else ([], ())
+    tables = {name: x[None][: len(steps), : len(paths)] for name, x in statistics_of(state).items()}
+    stacked = manifest.stacked.intersection(paths)
+    # Through its shortest decimal, so that a float32 1e-6 reads as 1e-6.
+    status = StatsStatus(int(state.steps_seen), float(str(state.threshold_used)), bins_of(state))
+    return history_of_statistics(steps, paths, stacked, signal=subject, **tables), status
+
+
+def statistics_of(measured: Any) -> dict[str, np.ndarray]:
+    """By name, each row's statistics, of a state or of what `row_statistics` gave."""
+    # Divided here, in float64, so that 99 of 100 is 0.99 and not a little more.
+    fractions = measured.vanishing_counts.astype(np.float64) / np.maximum(measured.sizes, 1)
+    return {
+        "mean_abs": measured.mean_abs.astype(np.float64),
+        "max_abs": measured.max_abs.astype(np.float64),
+        "vanishing_frac": np.minimum(fractions, 1),
+    }
+
+
+def bins_of(measured: Any) -> Sequence[Binned]:
+    """Likewise each row's bins, or none if no histograms are kept."""
+    if measured.bin_edges.shape[-1] == 1:
+        return ()
+    return list(map(Binned, measured.bin_counts, measured.bin_edges, measured.bin_summary))

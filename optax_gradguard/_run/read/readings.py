@@ -1,44 +1,44 @@
-"""All that a tree of states knows: a history for each state in it, and for each member."""
+"""Reading all that a tree of states knows: each state in it, and each member of a batch."""
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from optax_gradguard import _limits as limits
 from optax_gradguard._core.manifest import read_manifest
-from optax_gradguard._run.branching.gaps import whole_branch
-from optax_gradguard._run.find.fetching import fetch, member_of, members_agree
+from optax_gradguard._run.branching import branches_of
+from optax_gradguard._run.find.fetching import choose_member, fetch, member_of, members_agree
 from optax_gradguard._run.find.finder import Found, main_state
-from optax_gradguard._run.model.history import History
-from optax_gradguard._run.model.sources import Run, Source
-from optax_gradguard._run.read.adapters import history_of, with_streamed_losses
-from optax_gradguard._run.views.grad_stats import GradStats, stats_history, stats_of
-from optax_gradguard._run.views.readers import report_of
-from optax_gradguard._run.views.report import Report
-
-_KINDS_IN_ORDER = ("guard", "track", "model_state", "stats")
+from optax_gradguard._run.model.history import STATISTICS, History, added_rows
+from optax_gradguard._run.model.sources import GuardStatus, Index, Run, Source, StatsStatus
+from optax_gradguard._run.read.adapters import read_state
 
 
 class Reading(NamedTuple):
-    """One member of one state, on the host."""
+    """One member of one state, in the terms of the model."""
 
     history: History
     """Its `source` is the name of the state."""
+    status: GuardStatus | StatsStatus
     found: Found
-    arrays: Mapping[str, Any]
     member: tuple[int, ...]
     batch: tuple[int, ...]
     is_main: bool
     """Whether it is of the state that `read_report` reads, or of the statistics beside that."""
 
-    def report(self) -> Report | None:
-        return None if self.found.kind == "stats" else report_of(self.found, self.arrays)
 
-    def stats(self) -> GradStats | None:
-        return stats_of(self.arrays["stats"]) if self.found.kind == "stats" else None
+def read_member(
+    found: Found, index: Index, *, with_ring: bool = False
+) -> tuple[History, GuardStatus | StatsStatus]:
+    """Fetches and reads one member of one state: its ring, or else its latest step."""
+    arrays = {kind: state for kind, state in found.arrays().items() if kind != "stream"}
+    arrays = fetch(arrays if with_ring else _without_rings(arrays))
+    return read_state(found, choose_member(arrays, _batch(found, arrays), index))
 
 
 def read_sources(
@@ -63,17 +63,14 @@ def read_sources(
 def run_of(states: Sequence[Found], spell: Callable[[Any], str] = jax.tree_util.keystr) -> Run:
     """The run that some states tell of. `spell` names a state, given its keys."""
     readings, _ = read_sources(states, merge_replicas=True)
-    sources = [
-        Source(
-            name=spell(x.found.keys),
-            member=x.member,
-            branches=(whole_branch(x.history),),
-            newest=int(x.history.steps[-1]) if len(x.history) else 0,
-            latest=x.report(),
-        )
-        for x in readings
-        if x.found.kind != "stats" or x.found is readings[0].found
-    ]
+    with_norms = [x for x in readings if x.found.takes_norms]
+    others = {(x.history.source, x.member): x.history for x in readings if not x.found.takes_norms}
+    sources = []
+    for x in with_norms or [x for x in readings if x.found is readings[0].found]:
+        history = _with_rows_of(others.get((x.history.source, x.member)), x.history)
+        newest = int(history.steps[-1]) if len(history) else 0
+        status = x.status if isinstance(x.status, GuardStatus) else None
+        sources.append(Source(spell(x.found.keys), x.member, branches_of(history), newest, status))
     notes = []
     if getattr(readings[0].found.state, "ring", ()) is None:
         notes.append("The state keeps its last step and counts only. For more, set history=K.")
@@ -83,39 +80,54 @@ def run_of(states: Sequence[Found], spell: Callable[[Any], str] = jax.tree_util.
 def readings_of(states: Sequence[Found], fetched: Sequence[Mapping[str, Any]]) -> list[Reading]:
     """Reads states whose `arrays()` are on the host."""
     names = _names(states, fetched)
-    main = main_state([found for found in states if found.kind != "stats"] or states)
+    main = main_state([found for found in states if found.takes_norms] or states)
     main_names = [name for found, name in zip(states, names, strict=True) if found is main]
     readings, streams = [], set()
     for found, arrays, name in zip(states, fetched, names, strict=True):
         batch, stream = _batch(found, arrays), found.keys[: found.stream_depth]
-        has_losses = "stream" in arrays and stream not in streams
-        streams |= {stream} if has_losses else set()
+        limits.SOURCES.check(len(readings) + math.prod(batch))
+        if "stream" in arrays:
+            # A stream's losses go with the first state inside it.
+            arrays = {k: x for k, x in arrays.items() if k != "stream" or stream not in streams}
+            streams.add(stream)
         for member in np.ndindex(batch):
             own = member_of(arrays, member)
-            history = dataclasses.replace(_history(found, own), source=name)
-            if has_losses:
-                history = with_streamed_losses(history, own["stream"])
-            readings.append(Reading(history, found, own, member, batch, name in main_names))
+            own = own if _has_latest_in_ring(own[found.kind]) else _without_rings(own)
+            history, status = read_state(found, own)
+            history = dataclasses.replace(history, source=name)
+            readings.append(Reading(history, status, found, member, batch, name in main_names))
     return readings
 
 
 def main_first(states: Sequence[Found]) -> list[Found]:
     """Guards of gradients first, then the other states that take norms, then statistics."""
-    return sorted(states, key=lambda found: _KINDS_IN_ORDER.index(found.kind))
+    return sorted(states, key=lambda x: (not x.takes_norms, x.kind != "guard", x.kind != "track"))
 
 
 def _batch(found: Found, arrays: Mapping[str, Any]) -> tuple[int, ...]:
     return arrays[found.kind].steps_seen.shape
 
 
-def _history(found: Found, arrays: Mapping[str, Any]) -> History:
-    if found.kind == "stats":
-        stats = stats_of(arrays["stats"])
-        history = stats_history([(stats.step, stats, None)] if stats.step else [])
-        return dataclasses.replace(history, signal="update") if found.follows_optimizer else history
-    history = history_of(found, arrays)
-    is_whole = len(history) and history.steps[-1] == arrays[found.kind].steps_seen
-    return history if is_whole else history_of(found, arrays, latest_only=True)
+def _without_rings(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {kind: x._replace(ring=None) if hasattr(x, "ring") else x for kind, x in arrays.items()}
+
+
+def _has_latest_in_ring(state: Any) -> bool:
+    ring = getattr(state, "ring", None)
+    return ring is not None and 0 < ring.steps.max() == state.steps_seen
+
+
+def _with_rows_of(other: History | None, history: History) -> History:
+    """Adds the signals of a state that takes no norms, at the steps that both have."""
+    if other is None or other is history or other.paths != history.paths:
+        return history
+    _, own, theirs = np.intersect1d(history.steps, other.steps, return_indices=True)
+    signals: dict[str, Any] = dict(history.signals)
+    for name, values in added_rows(other).items() if len(own) else ():
+        signals[name] = np.full(history.norms.shape, np.nan)
+        signals[name][own] = values[theirs]
+    statistics = {name: signals.pop(name) for name in STATISTICS if name in signals}
+    return dataclasses.replace(history, signals=signals, **statistics)
 
 
 def _names(states: Sequence[Found], fetched: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -134,12 +146,10 @@ def _names(states: Sequence[Found], fetched: Sequence[Mapping[str, Any]]) -> lis
         for found, x in zip(states, fetched, strict=True)
     ]
     for i, found in enumerate(states):
-        if found.kind != "stats":
+        if found.takes_norms:
             continue
         # Statistics belong with the nearest norms that were taken of the same leaves.
-        partners = [
-            j for j, x in enumerate(states) if x.kind != "stats" and measures[j] == measures[i]
-        ]
+        partners = [j for j, x in enumerate(states) if x.takes_norms and measures[j] == measures[i]]
         if partners:
             names[i] = names[max(partners, key=lambda j: _shared_keys(found, states[j]))]
     return names

@@ -1,7 +1,6 @@
 """From the state of `track_grad_stats`, or gradients at hand, to plain Python values."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,16 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._core.manifest import read_manifest
 from optax_gradguard._core.patterns import Pattern, matcher
 from optax_gradguard._core.rows import Rows
-from optax_gradguard._core.state import Verdict
 from optax_gradguard._measure.binning import Binned
 from optax_gradguard._measure.histograms import MetricsHistogram, unpack
 from optax_gradguard._measure.statistics import row_statistics
-from optax_gradguard._run.find.fetching import Index, choose_member, fetch
 from optax_gradguard._run.find.finder import Found, find_states, only_one
-from optax_gradguard._run.model.history import History
+from optax_gradguard._run.model.sources import Index, StatsStatus
+from optax_gradguard._run.read.adapters import bins_of, statistics_of
+from optax_gradguard._run.read.readings import Reading, read_member
 
 HIGH_VANISHING = 0.99
 """A leaf is singled out when more than this fraction of its elements vanish."""
@@ -91,8 +89,14 @@ def read_stats(opt_state: Any, *, index: Index = None) -> GradStats:
         >>> stats.step, stats["['w']"]["max_abs_grad"]
         (3, 3.0)
     """
-    state = fetch(only_one(stats_states(opt_state), "`track_grad_stats`").state)
-    return stats_of(choose_member(state, state.steps_seen.shape, index))
+    history, status = read_member(only_one(stats_states(opt_state), "`track_grad_stats`"), index)
+    assert isinstance(status, StatsStatus)
+    statistics = {name: getattr(history, name).ravel() for name in COLUMNS}
+    leaves, step = (
+        _by_path(history.paths, statistics, status.bins),
+        int(history.steps.max(initial=0)),
+    )
+    return GradStats(step, status.steps_seen, status.threshold, history.stacked, leaves)
 
 
 def stats_states(tree: Any) -> list[Found]:
@@ -100,48 +104,17 @@ def stats_states(tree: Any) -> list[Found]:
     return [found for found in find_states(tree) if found.kind == "stats"]
 
 
-def stats_of(state: Any) -> GradStats:
-    """The statistics in a state that is on the host."""
-    manifest, step = read_manifest(state.manifest), int(state.measured_at)
-    if step and max(len(manifest.paths), 1) != len(state.mean_abs):
-        raise ValueError(
-            f"The state names {len(manifest.paths)} leaves but holds the statistics of "
-            f"{len(state.mean_abs)}. Restore all of its fields from one checkpoint."
-        )
-    # Through its shortest decimal, so that a float32 1e-6 reads as 1e-6.
-    threshold = float(str(state.threshold_used))
-    leaves = _by_path(manifest.paths if step else (), state)
-    stacked = manifest.stacked.intersection(leaves)
-    return GradStats(step, int(state.steps_seen), threshold, stacked, leaves)
-
-
-def stats_history(measurements: Sequence[tuple[int, GradStats, np.ndarray | None]]) -> History:
-    """A history of statistics, given for each step with their norms if those are known."""
-    paths = tuple(dict.fromkeys(path for _, stats, _ in measurements for path in stats))
-    columns, shape = {path: i for i, path in enumerate(paths)}, (len(measurements), len(paths))
-    arrays: dict[str, Any] = {name: np.full(shape, np.nan) for name in ("norms", *COLUMNS)}
-    for index, (_, stats, norms) in enumerate(measurements):
-        where = [columns[path] for path in stats]
-        arrays["norms"][index, where] = np.nan if norms is None else norms
-        for name, key in COLUMNS.items():
-            arrays[name][index, where] = [leaf[key] for leaf in stats.values()]
-    nonfinite = ~np.isfinite(arrays["max_abs"]) & ~np.isnan(arrays["vanishing_frac"])
-    return History(
-        steps=np.array([step for step, _, _ in measurements], np.int64),
-        paths=paths,
-        verdicts=np.where(nonfinite, Verdict.NONFINITE, Verdict.NONE).astype(np.uint8),
-        global_norm=np.array([np.nan if x is None else math.hypot(*x) for _, _, x in measurements]),
-        skipped=np.zeros(len(measurements), bool),
-        stacked=frozenset().union(*(stats.stacked for _, stats, _ in measurements)),
-        **arrays,
-    )
+def histograms_in(reading: Reading) -> dict[str, MetricsHistogram]:
+    """By path, the histograms that a state keeps."""
+    bins = reading.status.bins if isinstance(reading.status, StatsStatus) else ()
+    return dict(zip(reading.history.paths, map(unpack, bins), strict=False))
 
 
 def measure_stats(rows: Rows, threshold: float) -> GradStats:
     """Measures gradients at hand, with the routine of `track_grad_stats`. They have no step."""
     limit = jnp.asarray(threshold, rows.dtype)
     found = row_statistics(rows.values, limit, layers=rows.layers, bins=0, dtype=rows.dtype)
-    leaves = _by_path(rows.paths, jax.device_get(found))
+    leaves = _by_path(rows.paths, statistics_of(jax.device_get(found)), ())
     return GradStats(0, 0, float(threshold), frozenset(rows.stacked), leaves)
 
 
@@ -157,22 +130,13 @@ def measure_histograms(leaves: Sequence[Any], bins: int) -> list[MetricsHistogra
         dtype = Rows(list(leaves)).dtype
         layers = (None,) * len(leaves)
         found = row_statistics(leaves, np.zeros((), dtype), layers=layers, bins=bins, dtype=dtype)
-    return _histograms(jax.device_get(found))
+    return list(map(unpack, bins_of(jax.device_get(found))))
 
 
-def _histograms(found: Any) -> list[MetricsHistogram]:
-    parts = zip(found.bin_counts, found.bin_edges, found.bin_summary, strict=True)
-    return [unpack(Binned(*row)) for row in parts]
-
-
-def _by_path(paths: Sequence[str], found: Any) -> dict[str, dict[str, Any]]:
-    # Divided here, in float64, so that 99 of 100 is 0.99 and not a little more.
-    fractions = found.vanishing_counts.astype(np.float64) / np.maximum(found.sizes, 1)
-    columns = {
-        "mean_abs_grad": found.mean_abs.tolist(),
-        "max_abs_grad": found.max_abs.tolist(),
-        "vanishing_frac": np.minimum(fractions, 1).tolist(),
-    }
-    if found.bin_edges.shape[-1] > 1:
-        columns["histogram"] = _histograms(found)
+def _by_path(
+    paths: Sequence[str], statistics: Mapping[str, np.ndarray], bins: Sequence[Binned]
+) -> dict[str, dict[str, Any]]:
+    columns = {key: statistics[name].tolist() for name, key in COLUMNS.items()}
+    if bins:
+        columns["histogram"] = list(map(unpack, bins))
     return {path: {name: x[i] for name, x in columns.items()} for i, path in enumerate(paths)}

@@ -1,7 +1,6 @@
 """One step's norms and verdicts, as plain Python values."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +9,31 @@ import numpy as np
 from optax_gradguard._core.checks import check_count
 from optax_gradguard._core.patterns import Pattern, matcher
 from optax_gradguard._core.state import Action
-from optax_gradguard._run.model.history import History, happened
-from optax_gradguard._run.views.logger_keys import scalar_names, scalar_prefix, subject_prefix
+from optax_gradguard._run.model.history import (
+    VERDICTS,
+    History,
+    at_steps,
+    given_scalars,
+    happened,
+    joint_norm,
+    marks_of,
+    nonfinite_losses,
+)
+from optax_gradguard._run.model.sources import GuardStatus
+from optax_gradguard._run.model.totals import ROLLBACKS, SKIPS
+from optax_gradguard._run.views.logger_keys import (
+    logged_additions,
+    logged_signals,
+    scalar_names,
+    scalar_prefix,
+)
 from optax_gradguard._run.views.ranking import worst_first
+from optax_gradguard._signals import RATE_FACTOR
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._text.numbers import count_of
 from optax_gradguard._text.table import Table, as_rich
 
-DONE = {
+_DONE = {
     Action.FLAG: "flagged only",
     Action.CLIP: "clipped",
     Action.ZERO: "zeroed",
@@ -30,6 +46,7 @@ _COLOURS = {
     "exploding": "yellow",
     "vanishing": "cyan",
 }
+# With its headline, a printed report then fits in a glance.
 _MOST_LINES = 10
 
 
@@ -156,14 +173,12 @@ class Report:
         leaves = {f"norm/{names[path]}": norm for path, norm in self.norms.items()}
         start = scalar_prefix(prefix)
         values = {start + key: value for key, value in (totals | leaves).items()}
-        if self.weight_norms:
-            weight, update = subject_prefix(start, "weight"), subject_prefix(start, "update")
-            values |= {f"{weight}norm/{names[path]}": x for path, x in self.weight_norms.items()}
-            values |= {f"{update}ratio/{names[path]}": x for path, x in self.update_ratios.items()}
-            values[f"{update}rate_factor"] = self.rate_factor
-            values[f"{update}num_limited"] = len(self.limited)
-            values[f"{update}num_nonfinite"] = len(self.nonfinite_updates)
-            values |= {f"{update}diverged": self.diverged, f"{update}rollbacks": self.rollbacks}
+        if self._latest.steps[0]:
+            scalars = {
+                k: x.values[0] for k, x in given_scalars(self._latest).items() if k != "loss"
+            }
+            values |= logged_signals(self._latest, 0, start, keeps_nan=True)
+            values |= logged_additions(self._latest, 0, start, {}, scalars)
         return {key: float(value) for key, value in values.items()}
 
     def raise_if_stuck(self, max_streak: int = 50) -> None:
@@ -253,7 +268,7 @@ class Report:
             f"{self.norms[path]:.3g}",
             verdict or "ok",
             "-" if bound is None else f"{bound:.3g}",
-            DONE[action] if verdict else "-",
+            _DONE[action] if verdict else "-",
         )
 
     def __repr__(self) -> str:
@@ -272,13 +287,60 @@ class Report:
         printer.text(str(self))
 
 
-def joint_norm(norms: Any, ord: float) -> float:
-    """The norm of some leaves as one vector, given the norm of each."""
-    norms = np.array(norms, np.float64)
-    peak = float(norms.max(initial=0))
-    if peak == 0 or not math.isfinite(peak):
-        return peak
-    return peak * float(np.linalg.norm(norms / peak, ord))
+def report_of(history: History, status: GuardStatus) -> Report:
+    """The last step of a history that was read from a state."""
+    latest = history if len(history) == 1 else at_steps(history, history.steps == history.steps[-1])
+    paths, totals, step = latest.paths, latest._totals, int(latest.steps[0])
+    assert totals is not None and latest.bounds is not None and latest.actions is not None
+
+    def by_path(values: np.ndarray, where: np.ndarray | None = None) -> dict[str, Any]:
+        """The entries that are marked, or else those that are not zero."""
+        rows = np.flatnonzero((values if where is None else where)[: len(paths)])
+        return dict(zip([paths[i] for i in rows.tolist()], values[rows].tolist(), strict=True))
+
+    def signal(name: str, where: np.ndarray) -> dict[str, Any]:
+        return by_path(latest.signals[name][0], where) if step and name in latest.signals else {}
+
+    def marked(mark: str) -> np.ndarray:
+        return marks_of(latest, mark)[0]
+
+    counts = {path: {"exploding": 0, "vanishing": 0, "nonfinite": 0} for path in paths}
+    for (mark, path), count in totals.counts.items():
+        if path is not None and mark in VERDICTS:
+            counts[path][mark] = count
+    norms, every = latest.norms[0] if step else np.zeros(len(paths)), np.ones(len(paths), bool)
+    bad_updates = by_path(marked("update/nonfinite"))
+    return Report(
+        step=step,
+        norms=dict(zip(paths, norms.tolist(), strict=True)),
+        exploding=by_path(norms, marked("exploding")),
+        vanishing=by_path(norms, marked("vanishing")),
+        nonfinite=by_path(norms, marked("nonfinite")),
+        bounds=by_path(latest.bounds[0], np.isfinite(latest.bounds[0])),
+        global_norm=float(latest.global_norm[0]) if step else 0.0,
+        skipped=bool(latest.skipped[0]),
+        total_skips=totals.counts[SKIPS],
+        skip_streak=totals.status.get("skip_streak", 0),
+        counts=counts,
+        first_nonfinite={
+            p: x for (mark, p), x in totals.firsts.items() if mark == "nonfinite" and p is not None
+        },
+        signal=latest.signal,
+        nonfinite_loss=bool(nonfinite_losses(latest)[0]),
+        weight_norms=signal("weight/norm", every),
+        update_ratios=signal("update/ratio", every),
+        limited=signal("update/asked", marked("update/limited")),
+        nonfinite_updates={path: totals.counts["update/nonfinite", path] for path in bad_updates},
+        rate_factor=float(np.nan_to_num(latest.scalars.get(RATE_FACTOR, [1])[0], nan=1)),
+        diverged=bool(happened(latest, "diverged")[0]),
+        rollbacks=totals.counts[ROLLBACKS],
+        _latest=latest,
+        _lower_bounds=by_path(status.lower_bounds, marked("vanishing")),
+        _actions=by_path(latest.actions[0]),
+        _idle_streaks=by_path(status.idle_streaks),
+        _last_blamed=by_path(status.last_blamed),
+        _ord=status.ord,
+    )
 
 
 def as_history(report: Report) -> History:

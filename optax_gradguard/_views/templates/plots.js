@@ -3,22 +3,8 @@
 const plots = ["timeline", "heatmap", "leaf"].map(byId);
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const NAMES = { nonfinite: "NaN/Inf", exploding: "exploding", vanishing: "vanishing" };
-// The lanes of the timeline, each with its label and its colour.
-const LANES = {
-  nonfinite: ["NaN/Inf", "nonfinite"],
-  nonfiniteUpdate: ["NaN update", "nonfinite"],
-  exploding: ["exploding", "exploding"],
-  vanishing: ["vanishing", "vanishing"],
-  clipped: ["clipped", "skipped"],
-  global_clip: ["global clip", "skipped"],
-  zeroed: ["zeroed", "skipped"],
-  leafSkipped: ["leaf skipped", "skipped"],
-  skipped: ["skipped", "skipped"],
-  limited: ["scaled down", "skipped"],
-  rollback: ["rollback", "line"],
-  return: ["went back", "line"],
-  restart: ["restart", "line"],
-};
+// The colour of each look of a lane, in the order from top to bottom.
+const LOOKS = { fault: "nonfinite", exploding: "exploding", vanishing: "vanishing", action: "skipped", turn: "line" };
 const MOST_MARKERS = 1500;
 const CHARACTER_WIDTH = 6.7;
 const PANEL_HEIGHT = 135;
@@ -95,12 +81,12 @@ function addPanel(layout, name, values, place, height) {
   return `y${place + 2}`;
 }
 
-/* Loss, rate factor, global norm and events */
+/* The loss, the signals that are one number, the global norm, and events */
 
 function drawTimeline() {
   const normName = view.signal === "gradient" ? "global norm" : `${asText(view.signal)} norm`;
-  const curves = [["loss", view.loss], ["rate factor", view.rateFactor], [normName, view.globalNorm]].filter(([, curve]) => curve?.x);
-  const lanes = Object.keys(LANES).filter((kind) => view.events[kind]?.length);
+  const curves = [["loss", view.loss], ...view.curves, [normName, view.globalNorm]].filter(([, curve]) => curve?.x);
+  const lanes = Object.keys(LOOKS).flatMap((look) => LANES.filter(([kind, lane]) => lane[1] === look && view.events[kind]?.length));
   byId("timeline").hidden = !curves.length && !lanes.length;
   if (!curves.length) curves.push([normName, view.globalNorm]);
   const laneHeight = lanes.length * 16;
@@ -113,7 +99,7 @@ function drawTimeline() {
     const yaxis = addPanel(layout, name, y, i, inner);
     traces.push({ ...line(x, y, name), name, yaxis });
 
-    if (curve === view.rateFactor) return;
+    if (curve !== view.loss && curve !== view.globalNorm) return;
     const bad = name === "loss" ? view.events.loss : view.events.nonfinite;
     const top = y.reduce((a, b) => Math.max(a, b), y[0] ?? 0);
     traces.push({ ...markers(bad, bad.map(() => top), "nonfinite", { symbol: "x", size: 8 }), ...hover("NaN or Inf"), yaxis });
@@ -123,13 +109,13 @@ function drawTimeline() {
     traces.push({ ...markers(x.filter(onCurve), y.filter(onCurve), "exploding", { size: 6 }), yaxis });
   });
 
-  for (const [lane, kind] of lanes.entries()) {
-    const [steps, [label, look]] = [view.events[kind], LANES[kind]];
+  for (const [lane, [kind, [label, style]]] of lanes.entries()) {
+    const [steps, look] = [view.events[kind], LOOKS[style]];
     const tick = { symbol: "line-ns", size: 9, line: { color: colour(look), width: 2.5 } };
     traces.push({ ...markers(steps, steps.map(() => lane), look, tick), ...hover(label), name: kind });
   }
   if (lanes.length) {
-    const ticks = { tickvals: [...lanes.keys()], ticktext: lanes.map((kind) => `${LANES[kind][0]} `) };
+    const ticks = { tickvals: [...lanes.keys()], ticktext: lanes.map(([, [label]]) => `${label} `) };
     layout.yaxis = axis({ domain: [0, laneHeight / inner], range: [lanes.length - 0.5, -0.5], fixedrange: true, ...ticks });
   }
   layout.xaxis = { anchor: lanes.length ? "y" : `y${curves.length + 1}` };
@@ -191,6 +177,14 @@ function logColours(grid, isRelative) {
   return { values, zmin, zmax, tickvals, ticktext: tickvals.map((log) => figure(10 ** log) + (isRelative ? "×" : "")) };
 }
 
+function linearColours(grid) {
+  const values = view.paths.map((_, leaf) => cellsOf(grid, leaf));
+  const finite = grid.filter(Number.isFinite);
+  const [zmin, zmax] = [Math.min, Math.max].map((end) => finite.reduce((a, b) => end(a, b), finite[0] ?? 0));
+  const tickvals = [zmin, (zmin + zmax) / 2, zmax];
+  return { values, zmin, zmax, tickvals, ticktext: tickvals.map(figure) };
+}
+
 function percentColours() {
   const values = view.paths.map((_, leaf) => cellsOf(view.percents, leaf));
   return { values, zmin: 0, zmax: 100, tickvals: [0, 50, 100], ticktext: ["0%", "50%", "100%"] };
@@ -198,7 +192,8 @@ function percentColours() {
 
 function drawHeatmap() {
   const scale = byId("scale").value;
-  const colours = scale === "percent" ? percentColours() : logColours(view.signals[scale] ?? view.norms, scale === "relative");
+  const coloursOf = SIGNALS[scale]?.isLog === false ? linearColours : logColours;
+  const colours = scale === "percent" ? percentColours() : coloursOf(view.signals[scale] ?? view.norms, scale === "relative");
   const { values, zmin, zmax, tickvals, ticktext } = colours;
   const z = values.map((cells) => cells.map((value) => (Number.isNaN(value) ? null : Math.max(value, zmin))));
   const length = { len: Math.min(heatmapHeight(), 260), lenmode: "pixels", y: 1, yanchor: "top", ypad: 0 };
@@ -224,7 +219,7 @@ function showCell({ points: [point], event }) {
   if (percents?.[cell] >= 0) texts.push(`${percents[cell]}% of elements vanishing`);
   if (bounds && Number.isFinite(bounds[cell])) texts.push(`bound ${figure(10 ** bounds[cell])}`);
   for (const [name, grid] of Object.entries(view.signals)) {
-    if (!Number.isNaN(grid[cell])) texts.push(`${SIGNALS[name]} ${figure(10 ** grid[cell])}`);
+    if (!Number.isNaN(grid[cell])) texts.push(`${SIGNALS[name].label} ${figure(signalOf(name, grid[cell]))}`);
   }
   const tooltip = byId("tooltip");
   tooltip.textContent = [...texts, ...kindsAt(cell).map((kind) => NAMES[kind]), actionAt(cell)].filter(Boolean).join("\n");
@@ -274,8 +269,11 @@ function drawLeaf() {
   delete layout.yaxis2;
   const traces = normTraces(leaf, y, upper);
   signals.forEach(([name, grid], i) => {
-    const yaxis = addPanel(layout, SIGNALS[name], values(grid), i + 1, inner);
-    traces.push({ ...line(view.centres, values(grid), SIGNALS[name]), name: SIGNALS[name], yaxis });
+    const { label, isLog } = SIGNALS[name];
+    const heights = isLog ? values(grid) : cellsOf(grid, leaf).map((value) => (Number.isFinite(value) ? value : null));
+    const yaxis = addPanel(layout, label, heights, i + 1, inner);
+    if (!isLog) layout[`yaxis${i + 3}`] = axis({ domain: layout[`yaxis${i + 3}`].domain, nticks: 5 });
+    traces.push({ ...line(view.centres, heights, label), name: label, yaxis });
   });
   return draw(byId("leaf"), traces, layout);
 }

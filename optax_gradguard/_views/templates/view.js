@@ -4,13 +4,14 @@ const byId = (id) => document.getElementById(id);
 const views = JSON.parse(byId("data").textContent);
 const KINDS = ["nonfinite", "exploding", "vanishing"];
 const ACTIONS = ["", "clipped", "zeroed", "leaf skipped", "step skipped"];
-const SIGNALS = { "weight/norm": "weight norm", "update/ratio": "update ratio" };
+// The label and the look of each lane of the timeline, and the label and the scale of each signal.
+const { lanes: LANES, signals: SIGNALS } = JSON.parse(byId("legend").textContent);
 
 function unpack(text, Type) {
   return new Type(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
 }
 
-// A grid is leaves by buckets of steps, and holds logarithms to base 10.
+// A grid is leaves by buckets of steps, and holds logarithms to base 10 unless its scale is linear.
 function load(data) {
   const { firstSteps, lastSteps } = data;
   const between = firstSteps.slice(1).map((first, i) => (first + lastSteps[i]) / 2);
@@ -42,11 +43,12 @@ const cellsOf = (grid, leaf) => Array.from(grid.subarray(leaf * view.width, (lea
 const kindsAt = (cell) => KINDS.filter((kind) => view.verdicts[cell] & view.verdictBits[kind]);
 const actionAt = (cell) => ACTIONS[view.verdicts[cell] >> 4];
 const peakStep = (cell) => view.firstSteps[cell % view.width] + view.offsets[cell];
+const signalOf = (name, stored) => (SIGNALS[name].isLog ? 10 ** stored : stored);
 
 const count = (n) => n.toLocaleString("en-US");
 function figure(value) {
   const rounded = Number(value.toPrecision(3));
-  return rounded && (rounded < 1e-3 || rounded >= 1e5) ? rounded.toExponential() : String(rounded);
+  return rounded && (Math.abs(rounded) < 1e-3 || Math.abs(rounded) >= 1e5) ? rounded.toExponential() : String(rounded);
 }
 
 // Plotly reads some HTML in its labels.
