@@ -17,8 +17,13 @@ from jax import lax
 
 from optax_gradguard._jax import scopes
 from optax_gradguard._jax.devices import on_one_device, varying_axes
+from optax_gradguard._jax.offloading import on_device
 
 Index = tuple[int, ...]
+# JAX 0.12 deprecates the class, and older releases lack the function.
+_sharding_of_device = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
 
 
 def has_cpu() -> bool:
@@ -45,18 +50,6 @@ def warn_and_go_on(message: str, category: type[Warning] = RuntimeWarning) -> No
     except Exception:
         with contextlib.suppress(OSError, ValueError):  # The full disk may hold stderr too.
             print(message, file=sys.stderr)
-
-
-def is_offloaded(x: Any) -> bool:
-    """Whether an array lies in the host's memory, where the device cannot compute with it."""
-    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
-
-
-def on_device(tree: Any) -> Any:
-    """The same traced arrays, with those that are offloaded brought to the device."""
-    return jax.tree.map(
-        lambda x: jax.device_put(x, jax.memory.Space.Device) if is_offloaded(x) else x, tree
-    )
 
 
 def call_host_when(
@@ -132,7 +125,7 @@ def _send(
     if caller is None:
         jax.debug.callback(on_host, *operands)
     else:
-        sharding = jax.sharding.SingleDeviceSharding(caller)
+        sharding = _sharding_of_device(caller)
         jax.experimental.io_callback(on_host, answer, *operands, sharding=sharding)
     return jnp.array(True)
 
@@ -262,12 +255,12 @@ def after_everywhere(done: jax.Array, arrays: list[jax.Array]) -> list[jax.Array
 
 def wait_for_calls() -> None:
     """Waits for the steps that are still running, and so for their calls of the host."""
-    for array in jax.live_arrays():
-        with contextlib.suppress(RuntimeError):  # A step that failed is its caller's to hear of.
-            array.block_until_ready()
-    if has_cpu():
-        _call_nothing()  # The results of a step may have been dropped. This runs after it anyway.
-        jax.effects_barrier()
+    waits = [array.block_until_ready for array in jax.live_arrays()]
+    # The results of a step may have been dropped. A device runs a new program after it anyway.
+    waits += [_call_nothing, jax.effects_barrier] if has_cpu() else []
+    for wait in waits:
+        with contextlib.suppress(Exception):  # A step that failed is its caller's to hear of.
+            wait()
 
 
 @jax.jit

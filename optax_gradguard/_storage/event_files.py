@@ -53,7 +53,8 @@ class EventFolder:
         self.path = path
         self.is_started = False
         self._is_local = os.path.isabs(path)
-        self._earlier = sorted(Path(path).glob("*tfevents*")) if self._is_local else []
+        files = Path(path).glob("*tfevents*") if self._is_local else []
+        self._earlier = sorted(filter(Path.is_file, files))
         self._file: Any = None
         self._name, self._size, self._next_upload = _new_name(), 0, 0.0
 

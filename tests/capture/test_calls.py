@@ -254,6 +254,17 @@ def test_a_step_that_raises_on_the_device_is_saved_though_it_donates(inside, tmp
     assert "Call 3 was saved" in captured.explain().hint
 
 
+def test_a_callback_that_raises_does_not_keep_its_capture_from_being_read(tmp_path):
+    def step(x):
+        jax.debug.callback(lambda x: 1 // int(x), x)
+        return x + 1
+
+    captured = gg.capture(jax.jit(step), tmp_path)
+    with pytest.raises(Exception, match="by zero"):
+        jax.block_until_ready([captured(jnp.float32(x)) for x in (1, 0)])
+    assert gg.load_capture(*captured.paths, (1.0,)) == (0,)
+
+
 def test_a_step_that_raises_after_it_has_returned_is_saved(tmp_path, monkeypatch):
     class Failed:
         """The result of a step that failed while an accelerator ran it."""
@@ -281,7 +292,7 @@ def test_an_argument_in_the_hosts_memory(inside, outside, tmp_path):
         moment = jax.device_put(moment, jax.memory.Space.Device) + jnp.sqrt(x)
         return jax.device_put(moment, jax.memory.Space.Host)
 
-    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = jnp.ones(2).sharding.with_memory_kind("pinned_host")
     captured, moment = gg.capture(inside(step), tmp_path), jax.device_put(jnp.ones(2), host)
     step_fn = outside(captured)
     for x in (4.0, 9.0, -1.0):

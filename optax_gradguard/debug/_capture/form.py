@@ -12,9 +12,10 @@ import numpy as np
 from optax_gradguard._core.leaves import is_array, is_nnx
 from optax_gradguard._core.paths import flatten_with_keys
 from optax_gradguard._jax import scopes
-from optax_gradguard._jax.callbacks import is_offloaded, warn_and_go_on
+from optax_gradguard._jax.callbacks import warn_and_go_on
 from optax_gradguard._jax.jaxprs import walk
 from optax_gradguard._jax.jits import donations_of_plain_jit, is_filter_jit
+from optax_gradguard._jax.offloading import copies_of, is_offloaded
 from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard.debug._calls.arguments import argument_names
 from optax_gradguard.debug._capture.arguments import ties_of
@@ -44,11 +45,10 @@ class Form:
         self._on_host = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray)]
         self._donated: set[int] = set()
         self._previous: Sequence[Any] | None = None
-        self._copy = _copy_apart if any(map(is_offloaded, leaves)) else _copy_together
+        self._copy = copies_of
         self.fused: Callable[[list[Any], list[Any]], Any] | None = None
-        if not (
-            self.is_traced or self.refs or self._copy is _copy_apart or jax.process_count() > 1
-        ):
+        is_plain = not (self.is_traced or self.refs or any(map(is_offloaded, leaves)))
+        if is_plain and jax.process_count() == 1:
             self._fuse(step_fn, tree)
         for path, leaf in zip(self.paths, leaves, strict=True):
             if is_nnx(leaf) and not is_array(leaf):
@@ -155,17 +155,8 @@ class Form:
             return self._copy(arrays)
         except ValueError:
             # One program cannot read arrays that lie on different sets of devices.
-            self._copy = _copy_apart
+            self._copy = lambda arrays: [copies_of([x])[0] for x in arrays]
             return self._copy(arrays)
-
-
-@jax.jit
-def _copy_together(arrays: list[Any]) -> list[Any]:
-    return [x.copy() for x in arrays]
-
-
-def _copy_apart(arrays: list[Any]) -> list[Any]:
-    return jax.device_put(arrays, may_alias=False)
 
 
 def _may_raise(step_fn: Callable[..., Any], args: Any, kwargs: Any) -> bool:

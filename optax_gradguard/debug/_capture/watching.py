@@ -11,7 +11,8 @@ import numpy as np
 
 from optax_gradguard._core.leaves import is_array
 from optax_gradguard._jax import scopes
-from optax_gradguard._jax.callbacks import after_everywhere, is_offloaded, offer_to_host
+from optax_gradguard._jax.callbacks import after_everywhere, offer_to_host
+from optax_gradguard._jax.offloading import is_offloaded
 from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard._storage.captures import Capture
 from optax_gradguard.debug._capture.arguments import Template, plain_arrays
