@@ -7,7 +7,8 @@ import equinox as eqx
 import jax
 
 from optax_gradguard._jax import jaxprs
-from optax_gradguard._jax.primitives import as_call
+from optax_gradguard._jax.nests import Call
+from optax_gradguard._jax.primitives import nest_of
 
 
 def reads_values(function: Callable[[Any], Any], tree: Any) -> bool:
@@ -19,7 +20,8 @@ def reads_values(function: Callable[[Any], Any], tree: Any) -> bool:
 
 def _follow(jaxpr: Any, marks: Sequence[bool]) -> list[bool]:
     def apply(eqn: jaxprs.Equation, operands: list[bool]) -> list[bool]:
-        call = as_call(eqn, operands)
-        return _follow(*call) if call else [any(operands)] * len(eqn.outvars)
+        if isinstance(nest := nest_of(eqn), Call):
+            return nest.body.run(operands, _follow)
+        return [any(operands)] * len(eqn.outvars)
 
     return jaxprs.evaluate(jaxpr, marks, apply, convert=lambda _: False)

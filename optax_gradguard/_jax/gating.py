@@ -19,7 +19,7 @@ import jax.core
 import jax.numpy as jnp
 
 from optax_gradguard._jax import jaxprs
-from optax_gradguard._jax.primitives import STRAIGHT, WANDERING
+from optax_gradguard._jax.primitives import ALWAYS_FINISH, MAY_NOT_FINISH
 
 
 class Gate(NamedTuple):
@@ -54,9 +54,9 @@ class Traced:
             NotImplementedError: If that depends on a primitive that is not known here.
         """
         names = {eqn.primitive.name for jaxpr in jaxprs.walk(self._jaxpr) for eqn in jaxpr.eqns}
-        if self._jaxpr.effects or names & WANDERING:
+        if self._jaxpr.effects or names & MAY_NOT_FINISH:
             return False
-        if unknown := sorted(names - STRAIGHT):
+        if unknown := sorted(names - ALWAYS_FINISH):
             raise NotImplementedError(f"unknown primitive {', '.join(unknown)}")
         return True
 

@@ -1,4 +1,8 @@
-"""What is known about JAX's primitives: their names, and where they keep their parts."""
+"""The table of JAX's primitives: how to enter those that nest, and the families of the others.
+
+A new primitive, or a new spelling of an old one, is added here and nowhere else. One that runs
+jaxprs gets a row in `NESTS`. Any other gets its name into the families that it belongs to.
+"""
 
 import functools
 from collections.abc import Callable, Container, Sequence
@@ -8,72 +12,178 @@ import jax
 import jax.numpy as jnp
 import jax.ref
 from jax import lax
+from jax.sharding import NamedSharding
 
 from optax_gradguard._jax.jaxprs import Equation, jaxprs_in, opened, run_equation
+from optax_gradguard._jax.nests import Body, Branch, Call, Loop, Nest, Sharded
 
-CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
-_CALLS = CUSTOM_RULES | {
-    *("jit", "pjit", "call", "core_call", "closed_call", "eval_jaxpr"),
-    *("checkpoint", "remat", "remat2", "custom_vmap_call"),
-}
-_ANNOTATED_CALLS = frozenset({"composite", "compute_on", "xla_metadata_call"})
-_BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr", "call")
-PRINTS = frozenset({"debug_callback", "debug_print"})
-NEW_REFS = frozenset({"new_ref", "mutable_array", "empty_ref"})
 REF_ACCESS = "gradguard_ref_access"
 """The name of a call that reads or writes a copy of a reference, and counts as one operation."""
 
 
-def is_ref(value: Any) -> bool:
-    """Whether a value is a `jax.Ref`. On JAX 0.7, only its type tells that of a traced one."""
-    aval = getattr(value, "aval", None)
-    return isinstance(value, jax.Ref) or isinstance(aval, jax.ref.AbstractRef)
+def _operands(eqn: Equation, start: int = 0) -> range:
+    return range(start, len(eqn.invars))
 
 
-def has_custom_rule(eqn: Equation) -> bool:
-    """Whether an equation is differentiated by a rule of its own, and not through its body."""
-    inner = type(eqn.params.get("_prim")).__name__
-    return eqn.primitive.name in CUSTOM_RULES or inner.startswith("Custom")
-
-
-def as_call(eqn: Equation, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
-    """The jaxpr and its operands, if all that an equation does is to run one."""
-    name, params = eqn.primitive.name, eqn.params
-    if params.get("name") == REF_ACCESS:
+def _call(eqn: Equation) -> Call | None:
+    keys = [key for key in ("jaxpr", "call_jaxpr", "fun_jaxpr", "call") if key in eqn.params]
+    if not keys or eqn.params.get("name") == REF_ACCESS:
         return None
-    if name in _CALLS | _ANNOTATED_CALLS and (key := next((k for k in _BODIES if k in params), "")):
-        return params[key], operands
-    if name == "custom_linear_solve":
-        sizes = params["const_lengths"]
-        start = sizes.matvec + sizes.vecmat
-        constants = operands[start : start + sizes.solve]
-        return params["jaxprs"].solve, [*constants, *operands[sum(sizes) :]]
-    if name == "cond" and params.get("branches_platforms"):
+    return Call(Body(eqn.params[keys[0]], _operands(eqn)), eqn.primitive.name in CUSTOM_RULES)
+
+
+def _linear_solve(eqn: Equation) -> Call:
+    sizes = eqn.params["const_lengths"]
+    start = sizes.matvec + sizes.vecmat
+    positions = [*range(start, start + sizes.solve), *_operands(eqn, sum(sizes))]
+    return Call(Body(eqn.params["jaxprs"].solve, positions), has_own_derivative=True)
+
+
+def _cond(eqn: Equation) -> Branch | Call:
+    bodies = tuple(Body(jaxpr, _operands(eqn, 1)) for jaxpr in eqn.params["branches"])
+    if eqn.params.get("branches_platforms"):
         # The branches for other platforms may not even compile here.
         choices: dict[str, Any] = {
             platform: functools.partial(int, branch)
-            for branch, platforms in enumerate(params["branches_platforms"])
+            for branch, platforms in enumerate(eqn.params["branches_platforms"])
             for platform in platforms or ("default",)
         }
         with jax.ensure_compile_time_eval():
-            return params["branches"][int(lax.platform_dependent(**choices))], operands[1:]
-    if is_runtime_check(eqn):
-        return params["branches"][0], operands[1:]
-    body = _expansion(eqn)
-    return None if body is None else (body, operands)
+            return Call(bodies[int(lax.platform_dependent(**choices))])
+    # The other branch of a runtime check only raises.
+    return Call(bodies[0]) if is_runtime_check(eqn) else Branch(bodies)
 
 
-def is_runtime_check(eqn: Equation) -> bool:
-    """Whether an equation is the branch on which Equinox's `error_if` raises."""
-    if eqn.primitive.name != "cond":
-        return False
-    callbacks = (inner.params.get("callback") for inner in opened(eqn.params["branches"][-1]).eqns)
-    functions = (getattr(callback, "callback_func", None) for callback in callbacks)
-    return any(getattr(f, "__module__", None) == "equinox._errors" for f in functions)
+def _scan(eqn: Equation) -> Loop:
+    params = eqn.params
+    if "num_consts" in params:
+        num_consts, num_carry = params["num_consts"], params["num_carry"]
+    else:
+        num_consts, num_carry, _ = map(len, params["ft_in"].unpack())
+    body = Body(params["jaxpr"], _operands(eqn))
+    return Loop(body, num_consts, num_carry, params["length"], params["reverse"])
 
 
-def _expansion(eqn: Equation) -> Any:
-    """The jaxpr of a primitive that is written in terms of others, as those of Lineax are."""
+def _while(eqn: Equation) -> Loop:
+    params = eqn.params
+    start = params["cond_nconsts"]
+    num_consts = start + params["body_nconsts"]
+    body = Body(params["body_jaxpr"], _operands(eqn, start))
+    test = Body(params["cond_jaxpr"], [*range(start), *_operands(eqn, num_consts)])
+    return Loop(body, num_consts, len(eqn.outvars), test=test)
+
+
+def _shard_map(eqn: Equation) -> Sharded:
+    params = eqn.params
+    manual = params.get("newly_manual_axes") or params.get("manual_axes", ())
+    sizes = {axis: size for axis, size in params["mesh"].shape.items() if axis in manual}
+    body = Body(params["jaxpr"], _operands(eqn))
+    return Sharded(body, sizes, params["in_specs"], params["out_specs"])
+
+
+def _family(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+_CALLS = _family("jit pjit call core_call closed_call eval_jaxpr custom_vmap_call")
+_ANNOTATED_CALLS = _family("composite compute_on xla_metadata_call")
+_REMATS = _family("checkpoint remat remat2")
+REVERSE_ONLY_RULES = _family("custom_vjp_call custom_vjp_call_jaxpr")
+CUSTOM_RULES = REVERSE_ONLY_RULES | {"custom_jvp_call"}
+
+NESTS: dict[str, Callable[[Equation], Nest | None]] = {
+    **dict.fromkeys(_CALLS | _ANNOTATED_CALLS | _REMATS | CUSTOM_RULES, _call),
+    "custom_linear_solve": _linear_solve,
+    "cond": _cond,
+    "scan": _scan,
+    "while": _while,
+    "shard_map": _shard_map,
+}
+"""For each primitive that runs jaxprs, what reads them off one of its equations."""
+
+COMPARISONS = _family("eq ne lt le gt ge")
+SORTING_COMPARISONS = _family("eq_to lt_to le_to")
+"""Those that give a NaN a place in the order."""
+_CHEAP_ARITHMETIC = COMPARISONS | _family(
+    """abs add and clamp convert_element_type copy div exp integer_pow is_finite log max min mul neg
+    not or pow rsqrt select_n sign sqrt square stop_gradient sub tanh"""
+)
+_ARITHMETIC = _CHEAP_ARITHMETIC | _family(
+    """acos acosh add_any asin asinh atan atan2 atanh cbrt ceil complex conj cos cosh erf erf_inv
+    erfc exp2 expm1 floor fma imag lgamma log1p log2 logistic name nextafter one_minus_square real
+    reduce_precision rem round sharding_constraint sin sinh tan"""
+)
+_SERIES = _family("igamma igamma_grad_a igammac regularized_incomplete_beta")
+ELEMENTWISE = _ARITHMETIC | _SERIES | _family("bessel_i0e bessel_i1e digamma polygamma zeta")
+"""Each element of the result is computed from the same element of the operands."""
+RECOMPUTABLE = _CHEAP_ARITHMETIC | _family("broadcast_in_dim jit pjit stage")
+"""What costs less to compute a second time than to store."""
+
+REDUCTIONS = _family("reduce_sum reduce_prod reduce_max reduce_min reduce_or reduce_and")
+PICKS_AN_OPERAND = _family("max min clamp reduce_max reduce_min")
+PRODUCTS = _family("mul dot_general conv_general_dilated div")
+_FACTORISATIONS = _family("cholesky eig eigh geqrf hessenberg lu qr schur svd tridiagonal")
+ON_MATRICES = _FACTORISATIONS | {"geqp3"}
+"""Each matrix of a batch is computed from the same matrix of the operands."""
+
+RESHAPES = _family("broadcast_in_dim reshape squeeze transpose")
+SLICES = _family("dynamic_slice dynamic_update_slice gather pad scatter slice split unstack")
+SELECTIONS = SLICES | _family("reduce_max reduce_min reduce_window_max reduce_window_min")
+"""Some elements of an operand may have no part in the result."""
+_REARRANGEMENTS = RESHAPES | SLICES | _family("concatenate rev sort stack tile")
+MOVES = _REARRANGEMENTS | _family(
+    """convert_element_type copy device_put jit max min name optimization_barrier reduce_max
+    reduce_min select_n sharding_constraint stop_gradient"""
+)
+"""Each element of the result is an element of an operand."""
+PLACEMENTS = _family("device_put mesh_cast pbroadcast pcast pvary reshard sharding_constraint")
+"""The result is the operand, on other devices or with other marks of them."""
+
+PRINTS = _family("debug_callback debug_print")
+CALLBACKS = _family("io_callback pure_callback")
+FOREIGN_CALLS = CALLBACKS | _family("ffi_call pallas_call")
+NEW_REFS = _family("new_ref mutable_array empty_ref")
+
+ALWAYS_FINISH = frozenset().union(
+    *(_CALLS, _REMATS, CUSTOM_RULES, _family("cond scan shard_map")),
+    *(_ARITHMETIC, SORTING_COMPARISONS, REDUCTIONS, PRODUCTS, SELECTIONS, MOVES, PLACEMENTS),
+    _family(
+        """exp2m1 fmuladd log2p1 mulhi polynomial bitcast_convert_type empty empty2 iota
+        clz population_count shift_left shift_right_arithmetic shift_right_logical xor
+        scatter-add scatter-max scatter-min scatter-mul scatter-sub
+        approx_top_k argmax argmin cumlogsumexp cummax cummin cumprod cumsum top_k fft reduce
+        reduce_xor reduce_window reduce_window_sum select_and_gather_add select_and_scatter_add
+        random_bits random_clone random_fold_in random_seed random_split random_unwrap random_wrap
+        rng_bit_generator threefry2x32
+        all_gather all_gather_invariant all_to_all axis_index pmax pmin ppermute psum psum_invariant
+        reduce_scatter layout_constraint platform_index stage"""
+    ),
+)
+"""They end and do nothing but compute, whatever numbers they are given."""
+
+MAY_NOT_FINISH = frozenset().union(
+    *(_SERIES, _FACTORISATIONS, PRINTS, FOREIGN_CALLS),
+    _family(
+        """while custom_linear_solve call_hi_primitive random_gamma
+        householder_product lu_pivots_to_permutation triangular_solve tridiagonal_solve"""
+    ),
+)
+"""They may search for ever on a NaN or Inf, or they run code which we cannot see."""
+
+
+def listed_nest(eqn: Equation) -> Nest | None:
+    """How an equation runs the jaxprs that it holds, if the table knows."""
+    read = NESTS.get(eqn.primitive.name)
+    return read(eqn) if read else None
+
+
+def nest_of(eqn: Equation) -> Nest | None:
+    """The same, and a primitive that is written in terms of others counts as a call of those."""
+    return listed_nest(eqn) or _expansion(eqn)
+
+
+def _expansion(eqn: Equation) -> Call | None:
+    """Traces the implementation of a library's primitive, such as one of Lineax."""
     primitive: Any = eqn.primitive
     if primitive.name == "call_hi_primitive":
         function = primitive.to_lojax
@@ -88,7 +198,10 @@ def _expansion(eqn: Equation) -> Any:
     except Exception:  # It is then one operation, whose insides are not searched.
         return None
     is_itself = any(x.primitive is primitive and x.params == eqn.params for x in jaxpr.eqns)
-    return None if is_itself or len(jaxpr.out_avals) != len(eqn.outvars) else jaxpr
+    if is_itself or len(jaxpr.out_avals) != len(eqn.outvars):
+        return None
+    # One that holds a jaxpr only wraps it, and is taken to have that jaxpr's derivative.
+    return Call(Body(jaxpr, _operands(eqn)), has_own_derivative=not [*jaxprs_in(eqn.params)])
 
 
 @functools.lru_cache(maxsize=256)
@@ -109,8 +222,49 @@ def equations(jaxpr: Any) -> list[Equation]:
 
 def bodies(eqn: Equation) -> list[Any]:
     """The jaxprs that an equation runs."""
-    call = as_call(eqn, eqn.invars)
-    return [opened(call[0])] if call else list(jaxprs_in(eqn.params))
+    nest = nest_of(eqn)
+    return [opened(body.jaxpr) for body in nest.bodies] if nest else list(jaxprs_in(eqn.params))
+
+
+def is_runtime_check(eqn: Equation) -> bool:
+    """Whether an equation is the branch on which Equinox's `error_if` raises."""
+    if eqn.primitive.name != "cond":
+        return False
+    callbacks = (inner.params.get("callback") for inner in opened(eqn.params["branches"][-1]).eqns)
+    functions = (getattr(callback, "callback_func", None) for callback in callbacks)
+    return any(getattr(f, "__module__", None) == "equinox._errors" for f in functions)
+
+
+def is_ref(value: Any) -> bool:
+    """Whether a value is a `jax.Ref`. On JAX 0.7, only its type tells that of a traced one."""
+    aval = getattr(value, "aval", None)
+    return isinstance(value, jax.Ref) or isinstance(aval, jax.ref.AbstractRef)
+
+
+def touches_ref(eqn: Equation) -> bool:
+    """Whether an equation makes, reads or writes a mutable array."""
+    return any(hasattr(atom.aval, "inner_aval") for atom in (*eqn.invars, *eqn.outvars))
+
+
+def bind_without_mesh(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+    """Applies an equation that does not nest, where a `vmap` stands in for each axis of a mesh."""
+    name, params = eqn.primitive.name, eqn.params
+    if name in PLACEMENTS:
+        return operands
+    if name == "psum_invariant":
+        return lax.psum(operands, params["axes"])
+    if name == "all_gather_invariant":
+        axis, tiled = params["all_gather_dimension"], params["tiled"]
+        return lax.all_gather(operands, params["axis_name"], axis=axis, tiled=tiled)
+    params = {key: None if isinstance(x, NamedSharding) else x for key, x in params.items()}
+    results = eqn.primitive.bind(*operands, **params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def has_custom_rule(eqn: Equation) -> bool:
+    """Whether an equation is differentiated by a rule of its own, and not through its body."""
+    inner = type(eqn.params.get("_prim")).__name__
+    return eqn.primitive.name in CUSTOM_RULES or inner.startswith("Custom")
 
 
 def backward_rule(eqn: Equation) -> Any:
@@ -162,49 +316,3 @@ def pull_back(
     floats = {i: x for i, x in enumerate(operands) if is_float(x) and i not in fixed}
     results, pull = jax.vjp(of_floats, floats)
     return list(pull([jnp.ones_like(x) for x in results])[0].values())
-
-
-def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
-    """How many operands of a `scan` are constants, and how many its carry."""
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    consts, carry, _ = params["ft_in"].unpack()
-    return len(consts), len(carry)
-
-
-STRAIGHT = _CALLS | frozenset(
-    """
-    abs add add_any cbrt ceil clamp complex conj div floor fma fmuladd imag integer_pow max min mul
-    mulhi neg nextafter one_minus_square polynomial pow real rem round rsqrt sign sqrt square sub
-    acos acosh asin asinh atan atan2 atanh cos cosh sin sinh tan tanh
-    erf erf_inv erfc exp exp2 exp2m1 expm1 lgamma log log1p log2 log2p1 logistic
-    and clz eq eq_to ge gt is_finite le le_to lt lt_to ne not or population_count select_n xor
-    shift_left shift_right_arithmetic shift_right_logical
-    bitcast_convert_type convert_element_type copy empty empty2 iota reduce_precision
-    broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose unstack
-    dynamic_slice dynamic_update_slice gather
-    scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub
-    approx_top_k argmax argmin cumlogsumexp cummax cummin cumprod cumsum sort top_k
-    reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
-    reduce_window reduce_window_max reduce_window_min reduce_window_sum
-    select_and_gather_add select_and_scatter_add conv_general_dilated dot_general fft
-    random_bits random_clone random_fold_in random_seed random_split random_unwrap random_wrap
-    rng_bit_generator threefry2x32
-    all_gather all_gather_invariant all_to_all axis_index pmax pmin ppermute psum psum_invariant
-    reduce_scatter
-    device_put layout_constraint mesh_cast pbroadcast pcast pvary reshard sharding_constraint
-    cond name optimization_barrier platform_index scan shard_map stage stop_gradient
-    """.split()  # noqa: SIM905 (a list would take a line for each name)
-)
-"""Primitives that always end and do nothing but compute, whatever numbers they are given."""
-
-WANDERING = frozenset(
-    """
-    while custom_linear_solve call_hi_primitive
-    cholesky eig eigh geqrf hessenberg householder_product lu lu_pivots_to_permutation qr schur svd
-    triangular_solve tridiagonal tridiagonal_solve
-    igamma igamma_grad_a igammac random_gamma regularized_incomplete_beta
-    debug_callback debug_print io_callback pure_callback ffi_call pallas_call
-    """.split()  # noqa: SIM905
-)
-"""Primitives that may search for ever on a NaN or Inf, or that run code which we cannot see."""

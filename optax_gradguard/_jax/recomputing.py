@@ -17,15 +17,7 @@ import numpy as np
 from jax import lax
 
 from optax_gradguard._jax import jaxprs
-from optax_gradguard._jax.primitives import CUSTOM_RULES, as_call
-
-_ELEMENTWISE = frozenset(
-    """
-    abs add and broadcast_in_dim clamp convert_element_type copy div eq exp ge gt integer_pow
-    is_finite jit le log lt max min mul ne neg not or pjit pow rsqrt select_n sign sqrt square
-    stage stop_gradient sub tanh
-    """.split()  # noqa: SIM905 (a list would take a line for each name)
-)
+from optax_gradguard._jax.primitives import CUSTOM_RULES, RECOMPUTABLE, listed_nest
 
 Copier = Callable[[jax.Array], jax.Array]
 
@@ -91,13 +83,13 @@ def _run_traced(update: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any, Copier
 
 def _passed_on(eqn: jaxprs.Equation) -> dict[int, int]:
     """For a function that only has a derivative of its own, the operand that each result is."""
-    if eqn.primitive.name not in CUSTOM_RULES or (call := as_call(eqn, eqn.invars)) is None:
+    if eqn.primitive.name not in CUSTOM_RULES or (call := listed_nest(eqn)) is None:
         return {}
-    body = jaxprs.opened(call[0])
+    body = jaxprs.opened(call.bodies[0].jaxpr)
     places = {id(var): j for j, var in enumerate(body.invars)}
     return {i: places[id(var)] for i, var in enumerate(body.outvars) if id(var) in places}
 
 
 def _is_elementwise(eqn: jaxprs.Equation) -> bool:
     inner = [part for jaxpr in jaxprs.jaxprs_in(eqn.params) for part in jaxpr.eqns]
-    return eqn.primitive.name in _ELEMENTWISE and all(map(_is_elementwise, inner))
+    return eqn.primitive.name in RECOMPUTABLE and all(map(_is_elementwise, inner))

@@ -16,7 +16,8 @@ from optax_gradguard._jax.jaxprs import (
     scopes_of,
     walk,
 )
-from optax_gradguard._jax.primitives import as_call, scan_sizes
+from optax_gradguard._jax.nests import Body, Loop
+from optax_gradguard._jax.primitives import listed_nest, touches_ref
 
 _CALLBACK = "io_callback"
 
@@ -28,7 +29,8 @@ def muted(jaxpr: Any) -> Any:
     """
     if not _calls_back(jaxpr):
         return jaxpr
-    return _mute(jaxpr, [True] * len(opened(jaxpr).outvars))[0]
+    everything = set(range(len(opened(jaxpr).outvars)))
+    return map_jaxprs(lambda inner: _mute(inner, everything)[0], jaxpr)
 
 
 def _calls_back(value: Any) -> bool:
@@ -36,61 +38,54 @@ def _calls_back(value: Any) -> bool:
     return any(eqn.primitive.name == _CALLBACK for part in inner for eqn in part.eqns)
 
 
-def _mute(jaxpr: Any, wanted: Sequence[bool]) -> tuple[Any, list[bool]]:
-    """Also gives the inputs on which the `wanted` outputs depend."""
-    body = opened(jaxpr)
-    needed, eqns = _variables(body.outvars, wanted), []
-    for eqn in reversed(body.eqns):
-        params, reads = _mute_equation(eqn, [var in needed for var in eqn.outvars])
-        needed |= _variables(eqn.invars, reads)
+def _mute(jaxpr: Any, wanted: set[int]) -> tuple[Any, set[int]]:
+    """Also gives the inputs on which the `wanted` outputs depend. Both go by position."""
+    needed, eqns = _variables(jaxpr.outvars, wanted), []
+    for eqn in reversed(jaxpr.eqns):
+        params, read = _mute_equation(eqn, _positions(eqn.outvars, needed))
+        needed |= _variables(eqn.invars, read)
         eqns.append(eqn.replace(params=eqn.params | params) if params else eqn)
-    copy = map_jaxprs(lambda inner: inner.replace(eqns=eqns[::-1]), jaxpr)
-    return copy if _calls_back(jaxpr) else jaxpr, [var in needed for var in body.invars]
+    return jaxpr.replace(eqns=eqns[::-1]), _positions(jaxpr.invars, needed)
 
 
-def _variables(atoms: Sequence[Any], marks: Sequence[bool]) -> set[Any]:
-    return {x for x, mark in zip(atoms, marks, strict=True) if mark and not is_literal(x)}
+def _variables(atoms: Sequence[Any], positions: set[int]) -> set[Any]:
+    return {atoms[i] for i in positions if not is_literal(atoms[i])}
 
 
-def _mute_equation(eqn: Equation, wanted: list[bool]) -> tuple[dict[str, Any], list[bool]]:
+def _positions(variables: Sequence[Any], among: set[Any]) -> set[int]:
+    return {i for i, var in enumerate(variables) if var in among}
+
+
+def _mute_equation(eqn: Equation, wanted: set[int]) -> tuple[dict[str, Any], set[int]]:
     """The parameters to replace, and the operands that are needed."""
-    name, params = eqn.primitive.name, eqn.params
-    if name == _CALLBACK and not any(wanted):
-        zeros = functools.partial(_zeros, [var.aval for var in eqn.outvars])
-        return {"callback": zeros}, [False] * len(eqn.invars)
-    if name == "cond":
-        branches, reads = zip(*(_mute(x, wanted) for x in params["branches"]), strict=True)
-        reads = [*map(any, zip(*reads, strict=True))]
-        return {"branches": branches}, [any(wanted) or any(reads), *reads]
-    if name == "scan":
-        body, reads = _mute_loop(params["jaxpr"], wanted, *scan_sizes(params))
-        return {"jaxpr": body}, reads
-    if name == "while":
-        test, tested = _mute(params["cond_jaxpr"], [True])
-        start = params["cond_nconsts"]
-        wanted = [a or b for a, b in zip(wanted, tested[start:], strict=True)]
-        body, reads = _mute_loop(params["body_jaxpr"], wanted, params["body_nconsts"], len(wanted))
-        return {"cond_jaxpr": test, "body_jaxpr": body}, tested[:start] + reads
-    call = (params["jaxpr"],) if name == "shard_map" else as_call(eqn, eqn.invars)
-    if key := call and next((key for key, value in params.items() if value is call[0]), None):
-        body, reads = _mute(params[key], wanted)
-        return {key: body}, reads
-    # A guard's measurements reach the alarm, and a write to a reference may be read later.
-    is_kept = scopes.MEASURE in scopes_of([eqn]) or any(
-        hasattr(atom.aval, "inner_aval") for atom in (*eqn.invars, *eqn.outvars)
-    )
-    inner = {key: map_jaxprs(muted, value) for key, value in params.items() if _calls_back(value)}
-    return inner, [any(wanted) or is_kept] * len(eqn.invars)
+    if eqn.primitive.name == _CALLBACK and not wanted:
+        return {"callback": functools.partial(_zeros, [var.aval for var in eqn.outvars])}, set()
+    copies: dict[int, Any] = {}
 
+    def read_by(body: Body, wanted: set[int]) -> set[int]:
+        copies[id(opened(body.jaxpr))], read = _mute(opened(body.jaxpr), wanted)
+        return {body.positions[i] for i in read}
 
-def _mute_loop(body: Any, wanted: list[bool], start: int, count: int) -> tuple[Any, list[bool]]:
-    """What one step reads of the carry, whose `count` inputs begin at `start`, is wanted too."""
-    while True:
-        copy, reads = _mute(body, wanted)
-        carry = [a or b for a, b in zip(wanted[:count], reads[start:], strict=False)]
-        if carry == wanted[:count]:
-            return copy, [*reads[:start], *carry, *reads[start + count :]]
-        wanted = carry + wanted[count:]
+    operands = set(range(len(eqn.invars)))
+    if (nest := listed_nest(eqn)) is None:
+        # A guard's measurements reach the alarm, and a write to a reference may be read later.
+        is_kept = scopes.MEASURE in scopes_of([eqn]) or touches_ref(eqn)
+        read = operands if wanted or is_kept else set()
+    elif isinstance(nest, Loop):
+        read = read_by(nest.test, {0}) if nest.test else set()
+        wanted = nest.with_carry(wanted | nest.in_carry(read), lambda x: read_by(nest.body, x))
+        read |= read_by(nest.body, wanted)
+        # If the loop takes no step, its carry comes out as it went in.
+        read |= {nest.num_consts + i for i in wanted if i < nest.num_carry}
+    else:
+        read = {i for body in nest.bodies for i in read_by(body, wanted)}
+        # What no body gets, such as the index of a branch, the operation reads itself.
+        read |= operands.difference(nest.bodies[0].positions) if wanted or read else set()
+
+    def copy(inner: Any) -> Any:
+        return copies[id(inner)] if id(inner) in copies else muted(inner)
+
+    return {key: map_jaxprs(copy, x) for key, x in eqn.params.items() if _calls_back(x)}, read
 
 
 def _zeros(types: Sequence[Any], *_: Any) -> list[np.ndarray]:

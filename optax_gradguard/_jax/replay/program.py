@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from optax_gradguard._jax import scopes
 from optax_gradguard._jax.jaxprs import Equation, evaluate, run_equation, scopes_of, with_scope
-from optax_gradguard._jax.primitives import REF_ACCESS, as_call, scan_sizes
+from optax_gradguard._jax.nests import Body, Branch, Call, Loop, Nest
+from optax_gradguard._jax.primitives import REF_ACCESS, nest_of
 from optax_gradguard._jax.replay.sites import Path
 from optax_gradguard._jax.replay.source import begins_in_our_code
 
@@ -25,8 +24,10 @@ class Op:
     outputs: tuple[int, ...]
     reads_cotangent: tuple[bool, ...]
     """For each input, whether it descends from the cotangent that starts the backward pass."""
-    whole: frozenset[str] = frozenset()
+    nest: Nest | None
+    as_differentiated: bool
     """As for the `Program` that it is in."""
+    _jitted: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def eqn(self) -> Equation:
@@ -40,28 +41,68 @@ class Op:
     def has_effects(self) -> bool:
         return bool(self.eqn.effects) and self.eqn.params.get("name") != REF_ACCESS
 
-    @functools.cached_property
-    def loop(self) -> "Loop | None":
-        build = {"scan": _scan_loop, "while": _while_loop}.get(self.name)
-        return build(self) if build else None
+    @property
+    def loop(self) -> Loop | None:
+        return self.nest if isinstance(self.nest, Loop) else None
 
     @functools.cached_property
     def bodies(self) -> "tuple[Program, ...]":
-        """The step of a loop, or the branches of a `cond`."""
-        if self.name == "cond":
-            branches = self.eqn.params["branches"]
-            flags = self.reads_cotangent[1:]
-            return tuple(Program(b, self.path, flags, self.whole) for b in branches)
-        return (self.loop.step,) if self.loop else ()
+        """The step of a loop, or the branches. A call that was left whole shows none."""
+        if isinstance(self.nest, Branch):
+            return tuple(map(self.program_of, self.nest.bodies))
+        return (self._step(self.loop),) if self.loop else ()
+
+    @functools.cached_property
+    def tested(self) -> set[int]:
+        """The places in a loop's carry that its test reads."""
+        if not self.loop or not (test := self.loop.test):
+            return set()
+        read = {slot for op in Program(test.jaxpr).ops for slot in op.inputs}
+        return self.loop.in_carry({at for slot, at in enumerate(test.positions) if slot in read})
+
+    def passed(self, operands: Sequence[Any]) -> list[Any]:
+        """Of something for each operand, that for each input of a body. A step gets them all."""
+        assert self.nest is not None
+        return list(operands) if self.loop else self.nest.bodies[0].inputs(operands)
+
+    def program_of(self, body: Body) -> "Program":
+        """A branch, or the body of a call."""
+        cotangents = body.inputs(self.reads_cotangent)
+        return Program(body.jaxpr, self.path, cotangents, self.as_differentiated)
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
         return run_equation(self.eqn, operands)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """Compiles `function(self, ...)`, once for all the times that this operation is run."""
+        if function not in self._jitted:
+            self._jitted[function] = jax.jit(functools.partial(function, self), **options)
+        return self._jitted[function]
+
+    def _step(self, loop: Loop) -> "Program":
+        """From the constants, the carry and the slices, to the next carry and slices."""
+        jaxpr = loop.body.jaxpr
+        if loop.test or list(loop.body.positions) != list(range(len(self.inputs))):
+            avals = {
+                position: aval
+                for body in reversed(loop.bodies)
+                for position, aval in zip(body.positions, body.jaxpr.in_avals, strict=True)
+            }
+            jaxpr = jax.make_jaxpr(loop.take_step)([avals[i] for i in range(len(self.inputs))])
+        consts, carry, slices = loop.split(self.reads_cotangent)
+        # The carry of a backward loop may start as plain zeros, and take up cotangents later.
+        cotangents = [*consts, *[any(self.reads_cotangent)] * len(carry), *slices]
+        return Program(jaxpr, self.path, cotangents, self.as_differentiated)
 
 
 class Program:
     """Operations over numbered slots. The inputs come first.
 
-    A call whose primitive is named in `whole` stays one operation.
+    Args:
+        jaxpr: what it computes.
+        callers: the equations around that jaxpr.
+        cotangents: for each input, whether it descends from the start of a backward pass.
+        as_differentiated: whether a call that has a derivative of its own stays one operation.
     """
 
     def __init__(
@@ -69,9 +110,9 @@ class Program:
         jaxpr: Any,
         callers: Path = (),
         cotangents: Sequence[bool] = (),
-        whole: frozenset[str] = frozenset(),
+        as_differentiated: bool = False,
     ) -> None:
-        self._whole = whole
+        self._as_differentiated = as_differentiated
         self.num_inputs = self._num_slots = len(jaxpr.in_avals)
         self.constants: dict[int, Any] = {}
         self._cotangents = {slot for slot, flag in enumerate(cotangents) if flag}
@@ -147,92 +188,15 @@ class Program:
                 path = (*callers, with_scope(guard, "", keep_line=True), eqn)
             elif scopes.ACT in scopes_of([eqn]):
                 guard = eqn
-            if eqn.primitive.name not in self._whole and (call := as_call(eqn, operands)):
-                return self._inline(*call, path)
+            nest = nest_of(eqn)
+            if isinstance(nest, Call) and not (self._as_differentiated and nest.has_own_derivative):
+                return self._inline(nest.body.jaxpr, nest.body.inputs(operands), path)
             results = tuple(self._new_slot() for _ in eqn.outvars)
             flags = tuple(slot in self._cotangents for slot in operands)
             self._cotangents.update(results if any(flags) else ())
-            self.ops.append(Op(path, tuple(operands), results, flags, self._whole))
+            self.ops.append(
+                Op(path, tuple(operands), results, flags, nest, self._as_differentiated)
+            )
             return results
 
         return evaluate(jaxpr, inputs, add, self._constant)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Loop:
-    """A `scan` or a `while_loop`, whose operands are constants, then the carry, then the slices."""
-
-    step: Program
-    """From the constants, the carry and one slice of each input, to the next carry and slices."""
-    num_consts: int
-    num_carry: int
-    length: int | None
-    """The number of steps of a `scan`."""
-    reverse: bool = False
-    proceeds: Callable[[Sequence[Any]], Any] = lambda operands: True
-    """The condition of a `while_loop`, given the constants and the carry."""
-    tested: tuple[int, ...] = ()
-    """The positions in the carry that the condition reads."""
-
-    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        end = self.num_consts + self.num_carry
-        parts = operands[: self.num_consts], operands[self.num_consts : end], operands[end:]
-        return list(parts[0]), list(parts[1]), list(parts[2])
-
-    def index_at(self, step: Any) -> Any:
-        """The index of the slice that a step reads. It is its own inverse."""
-        return self.length - 1 - step if self.reverse and self.length else step
-
-    def slices_at(self, arrays: Sequence[Any], step: Any) -> list[Any]:
-        """What a step reads of each of the scanned inputs."""
-        return [lax.dynamic_index_in_dim(x, self.index_at(step), keepdims=False) for x in arrays]
-
-
-def _loop_step(op: Op, jaxpr: Any, num_consts: int, num_carry: int) -> Program:
-    flags = list(op.reads_cotangent)
-    # The carry of a backward loop may start as plain zeros, and take up cotangents later.
-    flags[num_consts : num_consts + num_carry] = [any(flags)] * num_carry
-    return Program(jaxpr, op.path, flags, op.whole)
-
-
-def keep_finished(running: Any, following: Sequence[Any], carry: Sequence[Any]) -> list[Any]:
-    """Under `vmap` a `while_loop` runs until all lanes end. Those that have keep their carry."""
-    if not jnp.ndim(running):
-        return list(following)
-    return [
-        lax.select(lax.broadcast_in_dim(running, new.shape, range(running.ndim)), new, old)
-        for new, old in zip(following, carry, strict=True)
-    ]
-
-
-def _scan_loop(op: Op) -> Loop:
-    params = op.eqn.params
-    sizes = scan_sizes(params)
-    return Loop(
-        _loop_step(op, params["jaxpr"], *sizes), *sizes, params["length"], params["reverse"]
-    )
-
-
-def _while_loop(op: Op) -> Loop:
-    params = op.eqn.params
-    cond, body, start = params["cond_jaxpr"], params["body_jaxpr"], params["cond_nconsts"]
-    num_consts = start + params["body_nconsts"]
-
-    def running(operands: Sequence[Any]) -> jax.Array:
-        return evaluate(cond, [*operands[:start], *operands[num_consts:]])[0]
-
-    def step(*operands: Any) -> list[Any]:
-        carry = evaluate(body, operands[start:])
-        return keep_finished(running(operands), carry, operands[num_consts:])
-
-    jaxpr = jax.make_jaxpr(step)(*cond.in_avals[:start], *body.in_avals)
-    sizes = num_consts, len(op.outputs)
-    program = _loop_step(op, jaxpr, *sizes)
-    read = {slot for test in Program(cond).ops for slot in test.inputs}
-    return Loop(
-        program,
-        *sizes,
-        None,
-        proceeds=lambda operands: jnp.any(running(operands)),
-        tested=tuple(i for i in range(len(op.outputs)) if start + i in read),
-    )

@@ -1,16 +1,16 @@
 """Traces a jaxpr anew, with some equations changed and each still credited to its line."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from optax_gradguard._jax.jaxprs import Equation, at_source, evaluate
-from optax_gradguard._jax.primitives import as_call, equations, scan_sizes
-from optax_gradguard._jax.replay.program import keep_finished
+from optax_gradguard._jax.nests import Branch, Loop, Sharded
+from optax_gradguard._jax.primitives import equations, nest_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,93 +21,75 @@ class Cell:
 
 
 class Rewriter:
-    """Rebuilds calls, loops and branches around what a subclass makes of the other equations."""
+    """Rebuilds calls, loops and branches around what a subclass makes of the other equations.
+
+    Every call comes out as a plain one, without its remat or its custom derivative. So the result
+    is for running, and not for differentiating.
+    """
 
     def __init__(self, *cells: Cell) -> None:
         self._cells = cells
 
-    def evaluate(self, jaxpr: Any, *inputs: Any) -> list[Any]:
+    def evaluate(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         return evaluate(jaxpr, inputs, self.apply, self.constant)
 
     def constant(self, value: Any) -> Any:
         return value
 
     def apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        name, params = eqn.primitive.name, eqn.params
         own = [x for x in operands if isinstance(x, Cell)]
         cells = list(dict.fromkeys([*self._cells, *own]))
-        call = as_call(eqn, operands)
+        nest = nest_of(eqn)
+        if nest is None or isinstance(nest, Sharded):
+            return self.apply_plain(eqn, operands)
         with at_source(eqn, nested=False):
-            if call:
-                run = _carrying(cells, lambda: self.evaluate(call[0], *call[1]))
-                return _unload(cells, named_call(run, params.get("name", name))(_values(cells)))
-            if name == "scan":
-                return self._scan(params, operands, cells)
-            if name == "while":
-                return self._while(params, operands, cells)
-            if name == "cond":
-                branches = [
-                    _carrying(cells, lambda branch=branch: self.evaluate(branch, *operands[1:]))
-                    for branch in params["branches"]
-                ]
-                return _unload(cells, lax.switch(operands[0], branches, _values(cells)))
-        return self.apply_plain(eqn, operands)
+            if isinstance(nest, Loop):
+                return self._loop(nest, operands, cells)
+            runs = [
+                _carrying(cells, functools.partial(body.run, operands, self.evaluate))
+                for body in nest.bodies
+            ]
+            if isinstance(nest, Branch):
+                return _unload(cells, lax.switch(operands[0], runs, _values(cells)))
+            call = named_call(runs[0], eqn.params.get("name", eqn.primitive.name))
+            return _unload(cells, call(_values(cells)))
 
     def apply_plain(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         """The results of an equation that is no call, loop or branch."""
         raise NotImplementedError
 
-    def _scan(self, params: dict[str, Any], operands: list[Any], cells: list[Cell]) -> list[Any]:
-        start, count = scan_sizes(params)
-        slices = operands[start + count :]
-        sliced_cells = [x for x in slices if isinstance(x, Cell)]
+    def _loop(self, loop: Loop, operands: list[Any], cells: list[Cell]) -> list[Any]:
+        consts, carry, arrays = loop.split(operands)
+        sliced_cells = [x for x in arrays if isinstance(x, Cell)]
         cells = [cell for cell in cells if cell not in sliced_cells]
 
-        def body(carry: list[Any], sliced: list[Any]) -> tuple[Any, Any]:
-            pairs = zip(slices, sliced, strict=True)
-            sliced = [Cell(x) if isinstance(whole, Cell) else x for whole, x in pairs]
-            results = self.evaluate(params["jaxpr"], *operands[:start], *carry, *sliced)
-            written = [x.value for x in sliced if isinstance(x, Cell)]
-            return results[:count], (written, results[count:])
+        def body(carry: list[Any], slices: list[Any]) -> tuple[Any, Any]:
+            pairs = zip(arrays, slices, strict=True)
+            slices = [Cell(x) if isinstance(whole, Cell) else x for whole, x in pairs]
+            results = loop.take_step([*consts, *carry, *slices], self.evaluate)
+            written = [x.value for x in slices if isinstance(x, Cell)]
+            return results[: loop.num_carry], written + results[loop.num_carry :]
 
-        def step(state: Any, sliced: list[Any]) -> tuple[Any, Any]:
-            values, (carry, stacked) = _carrying(cells, body)(*state, sliced)
-            return (values, carry), stacked
+        def step(state: Any, slices: list[Any]) -> tuple[Any, Any]:
+            values, (carry, outputs) = _carrying(cells, body)(*state, slices)
+            return (values, carry), outputs
 
-        state, stacked = lax.scan(
+        test = _carrying(cells, lambda carry: loop.proceeds([*consts, *carry], self.evaluate))
+        state, stacked = loop.repeat(
             step,
-            (_values(cells), operands[start : start + count]),
-            [x.value if isinstance(x, Cell) else x for x in slices],
-            params["length"],
-            params["reverse"],
+            lambda state: test(*state)[1],
+            (_values(cells), carry),
+            [x.value if isinstance(x, Cell) else x for x in arrays],
         )
-        return _unload(cells, state) + _unload(sliced_cells, stacked)
-
-    def _while(self, params: dict[str, Any], operands: list[Any], cells: list[Cell]) -> list[Any]:
-        start = params["cond_nconsts"]
-        end = start + params["body_nconsts"]
-
-        def running(carry: list[Any]) -> Any:
-            return self.evaluate(params["cond_jaxpr"], *operands[:start], *carry)[0]
-
-        def step(carry: list[Any]) -> list[Any]:
-            goes_on = running(carry)
-            following = self.evaluate(params["body_jaxpr"], *operands[start:end], *carry)
-            return keep_finished(goes_on, following, carry)
-
-        state = lax.while_loop(
-            lambda state: jnp.any(_carrying(cells, running)(*state)[1]),
-            lambda state: _carrying(cells, step)(*state),
-            (_values(cells), operands[end:]),
-        )
-        return _unload(cells, state)
+        count = len(sliced_cells)
+        return _unload(cells, state) + _unload(sliced_cells, (stacked[:count], stacked[count:]))
 
 
-def retrace(rewrite: Callable[..., Any], jaxpr: Any, inputs: Sequence[Any]) -> Any:
+def retrace(rewrite: Callable[[Sequence[Any]], Any], jaxpr: Any, inputs: Sequence[Any]) -> Any:
     """The jaxpr of a function that rewrites another."""
     # This expands a library's primitives now. During the rewrite they would get its lines.
     equations(jaxpr)
-    return jax.make_jaxpr(rewrite)(*inputs)
+    return jax.make_jaxpr(rewrite)(list(inputs))
 
 
 def named_call(function: Callable[..., Any], name: Any) -> Callable[..., Any]:

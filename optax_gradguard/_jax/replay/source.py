@@ -19,10 +19,8 @@ Author = Literal["jax", "python", "ours", "framework", "library", "user"]
 _FRAMEWORKS = ("flax", "equinox", "optax", "haiku", "jaxtyping", "chex")
 _PACKAGE = os.path.dirname(os.path.dirname(jaxprs.__file__))
 # The code that traces a user's function, or its equations anew. A stack is cut off there.
-_THE_SEARCH = tuple(
-    os.path.join(_PACKAGE, *part.split("/"))
-    for part in ("_jax/jaxprs.py", "_jax/replay/", "debug/_calls/", "debug/_origins/")
-)
+_TRACERS = "_jax/jaxprs.py", "_jax/nests.py", "_jax/replay/", "debug/_calls/", "debug/_origins/"
+_THE_SEARCH = tuple(os.path.join(_PACKAGE, *part.split("/")) for part in _TRACERS)
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/](([^\\/]+).*)")
 _JAX_FUNCTIONS = re.compile(r"[\\/]jax[\\/](.*[\\/])?(numpy|scipy|nn|random|ode|solves)\b")
 _MACHINERY = ("jax", "python")

@@ -6,22 +6,18 @@ A `shard_map` becomes a `vmap` over the shards, and arrays stay on their devices
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from optax_gradguard._jax.jaxprs import Equation, at_source, walk
-from optax_gradguard._jax.primitives import is_ref
+from optax_gradguard._jax.nests import Sharded
+from optax_gradguard._jax.primitives import bind_without_mesh, is_ref, listed_nest
 from optax_gradguard._jax.replay.rewriting import Rewriter, named_call, retrace
-
-_ONLY_PLACES = frozenset(
-    {"device_put", "mesh_cast", "pbroadcast", "pcast", "pvary", "reshard", "sharding_constraint"}
-)
 
 
 def outside_mesh() -> contextlib.AbstractContextManager[Any]:
@@ -42,7 +38,7 @@ def unshard(jaxpr: Any, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
 def _has_mesh(jaxpr: Any) -> bool:
     atoms = [*jaxpr.invars, *jaxpr.constvars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
     return any(_on_mesh(atom.aval) for atom in atoms) or any(
-        eqn.primitive.name == "shard_map" for eqn in jaxpr.eqns
+        isinstance(listed_nest(eqn), Sharded) for eqn in jaxpr.eqns
     )
 
 
@@ -72,41 +68,30 @@ class _Unsharder(Rewriter):
 
     def apply_plain(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         with at_source(eqn, nested=False):
-            return self._apply_without_mesh(eqn, operands)
-
-    def _apply_without_mesh(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        name, params = eqn.primitive.name, eqn.params
-        if name in _ONLY_PLACES:
-            return operands
-        if name == "shard_map":
-            return named_call(functools.partial(_map_shards, params), name)(*operands)
-        if name == "psum_invariant":
-            return lax.psum(operands, params["axes"])
-        if name == "all_gather_invariant":
-            axis, tiled = params["all_gather_dimension"], params["tiled"]
-            return lax.all_gather(operands, params["axis_name"], axis=axis, tiled=tiled)
-        params = {key: None if isinstance(x, NamedSharding) else x for key, x in params.items()}
-        results = eqn.primitive.bind(*operands, **params)
-        return results if eqn.primitive.multiple_results else [results]
+            if isinstance(nest := listed_nest(eqn), Sharded):
+                mapped = named_call(functools.partial(_map_shards, nest), eqn.primitive.name)
+                return mapped(*nest.body.inputs(operands))
+            return bind_without_mesh(eqn, operands)
 
 
-def _map_shards(params: dict[str, Any], *operands: Any) -> list[Any]:
-    manual = params.get("newly_manual_axes") or params["manual_axes"]
-    sizes = {axis: size for axis, size in params["mesh"].shape.items() if axis in manual}
-    splits = [_Split(spec, sizes) for spec in params["in_specs"]]
-    function = functools.partial(_Unsharder().evaluate, params["jaxpr"])
+def _map_shards(nest: Sharded, *operands: Any) -> list[Any]:
+    def on_one_shard(*shards: Any) -> list[Any]:
+        return _Unsharder().evaluate(nest.body.jaxpr, shards)
+
+    function, sizes = on_one_shard, nest.axis_sizes
+    splits = [_Split(spec, sizes) for spec in nest.in_specs]
     for axis in reversed(sizes):
         in_axes = tuple(0 if axis in split.axes else None for split in splits)
         function = jax.vmap(function, in_axes, axis_name=axis, axis_size=sizes[axis])
     results = function(*(split.apart(x) for split, x in zip(splits, operands, strict=True)))
-    specs = params["out_specs"]
-    return [_Split(spec, sizes).together(x) for spec, x in zip(specs, results, strict=True)]
+    pairs = zip(nest.out_specs, results, strict=True)
+    return [_Split(spec, sizes).together(x) for spec, x in pairs]
 
 
 class _Split:
     """Between a whole array and its shards, stacked on leading axes in the order of the mesh."""
 
-    def __init__(self, spec: Any, sizes: dict[Any, int]) -> None:
+    def __init__(self, spec: Any, sizes: Mapping[Any, int]) -> None:
         parts = [part if isinstance(part, tuple) else (part,) for part in spec]
         self._parts = [[axis for axis in part if axis in sizes] for part in parts]
         self._sizes = sizes

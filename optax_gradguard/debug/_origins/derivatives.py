@@ -30,7 +30,7 @@ from optax_gradguard._jax.replay.source import (
 )
 from optax_gradguard.debug._origins.description import Description, describe
 from optax_gradguard.debug._origins.elements import Index, mark, shape_of
-from optax_gradguard.debug._origins.marking import Replay
+from optax_gradguard.debug._origins.marking import MarkedReplay
 from optax_gradguard.debug._origins.roles import is_transposed, is_update
 from optax_gradguard.debug._origins.search import Element
 
@@ -39,7 +39,9 @@ Key = Callable[[Op], Hashable]
 """Gives an operation of the loss and those that are derived from it the same value."""
 
 
-def describe_in_gradient(element: Element, loss: Replay, sites: Sequence[Path]) -> Description:
+def describe_in_gradient(
+    element: Element, loss: MarkedReplay, sites: Sequence[Path]
+) -> Description:
     """For a gradient of `loss`. Without `sites`, the two programs are matched by source line."""
     op, seen = element.producer, describe(element, sites)
     site = site_of(op.path) if sites else None
@@ -169,7 +171,7 @@ def _may_be_copy(op: Op, original: Op) -> bool:
     return not any(op.reads_cotangent) and signature(op) == signature(original)
 
 
-def find_twin(element: Element, loss: Replay, route: Route, key: Key) -> Element | None:
+def find_twin(element: Element, loss: MarkedReplay, route: Route, key: Key) -> Element | None:
     """The element in the loss, at the end of a route, that one in the gradient corresponds to."""
     loops = [(op, op.loop.index_at(step)) for op, step in element.replay.route if op.loop]
     replay = loss
@@ -201,7 +203,7 @@ def _matching_index(element: Element, shape: Index) -> Index:
 
 
 def find_singular_twin(
-    element: Element, loss: Replay, routes: Iterable[Route], key: Key
+    element: Element, loss: MarkedReplay, routes: Iterable[Route], key: Key
 ) -> Element | None:
     """Of several twins that an element may have, the first whose own derivative is not finite."""
     twins = (find_twin(element, loss, route, key) for route in routes)
@@ -235,6 +237,6 @@ def dropped_by(element: Element) -> Literal["user", "library"] | None:
                     is_own = writer_of(op.path) in user_frames(stack + stack_of(op.path))
                     return "user" if is_own and not is_inside_jax_function(op.path) else "library"
                 reached.update(op.outputs)
-        if replay.entry is None:
+        if replay.caller is None:
             return None
-        replay, reached = replay.entry.replay, set(replay.entry.op.outputs)
+        replay, reached = replay.caller.replay, set(replay.caller.op.outputs)

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import numpy as np
 
 from optax_gradguard._core.paths import has_norm
+from optax_gradguard._jax.primitives import ELEMENTWISE
 from optax_gradguard._jax.replay.program import Op
 from optax_gradguard._jax.replay.sites import Path, site_of
 from optax_gradguard._jax.replay.source import Frame, is_users_own, library_functions, stack_of
-from optax_gradguard.debug._origins.elements import ELEMENTWISE, Index, regions
+from optax_gradguard.debug._origins.elements import Index, regions
 from optax_gradguard.debug._origins.roles import is_training_loop
 from optax_gradguard.debug._origins.search import Element
 
@@ -72,7 +73,8 @@ def _counts(loop: Op, sites: Sequence[Path]) -> bool:
     site = site_of(loop.path) if sites else None
     if site is not None:
         return is_users_own(sites[site]) and is_users_own(loop.path)
-    return is_users_own(loop.path) or (loop.name == "scan" and is_training_loop(loop))
+    has_length = loop.loop is not None and loop.loop.length is not None
+    return is_users_own(loop.path) or (has_length and is_training_loop(loop))
 
 
 def _operands_at(op: Op, operands: Sequence[Any], index: Index) -> tuple[Any, ...]:

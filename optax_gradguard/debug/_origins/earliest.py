@@ -6,7 +6,8 @@ import numpy as np
 
 from optax_gradguard._jax.replay.program import Op
 from optax_gradguard.debug._origins.elements import NAN, first, shape_of
-from optax_gradguard.debug._origins.marking import Replay, Trail
+from optax_gradguard.debug._origins.loops import first_turn
+from optax_gradguard.debug._origins.marking import MarkedReplay, Trail
 from optax_gradguard.debug._origins.roles import is_training_loop
 from optax_gradguard.debug._origins.search import Element, NotReproduced
 
@@ -14,7 +15,7 @@ Masks = dict[int, np.ndarray]
 """By slot, the elements that count."""
 
 
-def earliest(replay: Replay, wanted: Masks) -> Element:
+def earliest(replay: MarkedReplay, wanted: Masks) -> Element:
     """Of some bad elements, the first to be computed. In a loop, that of the earliest iteration."""
     sources: Masks = {}
     for slot, mask in wanted.items():
@@ -40,7 +41,7 @@ def earliest(replay: Replay, wanted: Masks) -> Element:
     return Element(replay, slot, index)
 
 
-def _before_reshaping(replay: Replay, slot: int, mask: np.ndarray) -> tuple[int, np.ndarray]:
+def _before_reshaping(replay: MarkedReplay, slot: int, mask: np.ndarray) -> tuple[int, np.ndarray]:
     """The same elements, before `vmap` or the user moved the axes of a loop's results."""
     while op := replay.program.producers.get(slot):
         if op.name == "transpose":
@@ -53,7 +54,7 @@ def _before_reshaping(replay: Replay, slot: int, mask: np.ndarray) -> tuple[int,
     return slot, mask
 
 
-def _in_loop(replay: Replay, op: Op, bad: Masks) -> Element | None:
+def _in_loop(replay: MarkedReplay, op: Op, bad: Masks) -> Element | None:
     """The oldest of a loop's bad results, in the iteration at which it turned bad."""
     loop, trains = op.loop, is_training_loop(op)
     assert loop is not None
@@ -65,7 +66,7 @@ def _in_loop(replay: Replay, op: Op, bad: Masks) -> Element | None:
         elif slot in bad and position >= loop.num_carry:
             rows = np.flatnonzero(bad[slot].reshape(len(bad[slot]), -1).any(1))
             targets[position] = bad[slot].any(0), int(np.min(loop.index_at(rows)))
-    step = replay.stepper(op).first_turn(replay.operands(op), targets) if targets else None
+    step = first_turn(replay.steps(op), targets) if targets else None
     if step is None:
         return None
     inner = replay.enter(op, step)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from optax_gradguard._core.paths import has_norm
-from optax_gradguard._jax.primitives import is_ref
+from optax_gradguard._jax.primitives import ELEMENTWISE, ON_MATRICES, REDUCTIONS, is_ref
 from optax_gradguard._jax.replay.program import Op
 
 Index = tuple[int, ...]
@@ -20,21 +20,6 @@ NAN, POSITIVE_INF, NEGATIVE_INF = 1, 2, 3
 HARMLESS = 0.5
 """Stands in for a bad value in an experiment: few functions have trouble with it."""
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
-    complex conj convert_element_type copy cos cosh digamma div erf erf_inv erfc exp exp2 expm1
-    floor fma igamma igamma_grad_a igammac imag integer_pow lgamma log log1p log2 logistic max min
-    mul name ne neg nextafter one_minus_square or polygamma pow real reduce_precision
-    regularized_incomplete_beta rem round rsqrt select_n sharding_constraint sign sin sinh sqrt
-    square stop_gradient sub tan tanh zeta and eq ge gt is_finite le lt not""".split()  # noqa: SIM905
-)
-PICKS_AN_OPERAND = frozenset({"max", "min", "clamp", "reduce_max", "reduce_min"})
-ON_MATRICES = frozenset(
-    "cholesky eig eigh geqp3 geqrf hessenberg lu qr schur svd tridiagonal".split()  # noqa: SIM905
-)
-_REDUCTIONS = frozenset(
-    {"reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_or", "reduce_and"}
-)
 _ALL = slice(None)
 
 
@@ -89,7 +74,7 @@ def regions(op: Op, index: Index) -> list[Region] | None:
         return [region(i, range(len(index)), index) for i in range(len(shapes))]
     if op.name in ON_MATRICES:
         return [region(i, range(len(shapes[0]) - 2), index) for i in range(len(shapes))]
-    if op.name in _REDUCTIONS:
+    if op.name in REDUCTIONS:
         return [region(0, other_axes(0, params["axes"]), index)]
     if op.name == "transpose":
         return [region(0, params["permutation"], index)]

@@ -19,7 +19,7 @@ from optax_gradguard.debug._origins import hints
 from optax_gradguard.debug._origins.derivatives import describe_in_gradient
 from optax_gradguard.debug._origins.description import describe
 from optax_gradguard.debug._origins.elements import NAN, Index, first, mark
-from optax_gradguard.debug._origins.marking import Replay
+from optax_gradguard.debug._origins.marking import MarkedReplay
 from optax_gradguard.debug._origins.origin import NanOrigin
 from optax_gradguard.debug._origins.purifying import purify
 from optax_gradguard.debug._origins.reporting import locate_or_say_why, report
@@ -102,10 +102,10 @@ def _find(call: LossCall, results: Sequence[Any], caller: Frame) -> NanOrigin | 
 def _locate(
     call: LossCall, bad_loss: bool, bad_gradient: bool, caller: Frame, fused: bool
 ) -> NanOrigin:
-    def replay(jaxpr: Any, *cotangent: Any) -> Replay:
+    def replay(jaxpr: Any, *cotangent: Any) -> MarkedReplay:
         jaxpr, inputs = unshard(jaxpr, [*call.arrays, *cotangent])
         flags = [False] * len(call.arrays) + [True] * len(cotangent)
-        return Replay(Program(purify(jaxpr, inputs), cotangents=flags), inputs, fused=fused)
+        return MarkedReplay(Program(purify(jaxpr, inputs), cotangents=flags), inputs, fused=fused)
 
     unlabelled = call.trace(call.loss, *call.arrays)
     loss = replay(label_sites(unlabelled, keep_lines=True)[0])
@@ -145,7 +145,7 @@ def _gradient(loss: Callable[..., Any], call: LossCall, cotangent: Any) -> Any:
     return call.trace(gradient, call.arrays, cotangent)
 
 
-def _worst_output(replay: Replay) -> Element | None:
+def _worst_output(replay: MarkedReplay) -> Element | None:
     """A bad element of an output: a NaN rather than an Inf, and the oldest of those."""
     elements = []
     for slot in replay.program.outputs:

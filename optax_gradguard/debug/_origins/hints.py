@@ -2,7 +2,7 @@
 
 import cmath
 
-from optax_gradguard._jax.primitives import STRAIGHT
+from optax_gradguard._jax.primitives import ALWAYS_FINISH, FOREIGN_CALLS
 from optax_gradguard._jax.replay.source import author, beneath_user
 from optax_gradguard.debug._origins.description import Description
 from optax_gradguard.debug._origins.elements import NAN
@@ -213,7 +213,7 @@ _BY_PRIMITIVE = {
     **dict.fromkeys(("acos", "asin", "atanh", "erf_inv"), EDGE_OF_DOMAIN),
     **dict.fromkeys(("eig", "eigh", "svd"), REPEATED_EIGENVALUES),
     **dict.fromkeys(("lu", "qr", "triangular_solve"), SINGULAR),
-    **dict.fromkeys(("pure_callback", "io_callback", "ffi_call", "pallas_call"), FOREIGN_CODE),
+    **dict.fromkeys(FOREIGN_CALLS, FOREIGN_CODE),
     "xla_pmap": FOREIGN_CODE,
     "acosh": ARCCOSH,
     "atan2": ANGLE_AT_ORIGIN,
@@ -293,7 +293,7 @@ def _cause(operation: Description) -> str:
         return SINGULAR
     if name in _BY_PRIMITIVE:
         return _BY_PRIMITIVE[name]
-    if not operation.elementwise and name not in STRAIGHT:
+    if not operation.elementwise and name not in ALWAYS_FINISH:
         return UNKNOWN_OPERATION
     if operation.elementwise and 0 in operands and (name in _ROOTS or name == "div"):
         if functions & {"norm", "vector_norm"}:

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, Literal
 
+from optax_gradguard._jax.primitives import ELEMENTWISE
 from optax_gradguard._jax.replay.source import Frame
-from optax_gradguard.debug._origins.elements import ELEMENTWISE
 from optax_gradguard.debug._printing import (
     MAX_LISTED,
     Fact,

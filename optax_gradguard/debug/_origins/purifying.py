@@ -24,6 +24,7 @@ from optax_gradguard._jax.jaxprs import (
     scopes_of,
 )
 from optax_gradguard._jax.primitives import (
+    CALLBACKS,
     NEW_REFS,
     PRINTS,
     REF_ACCESS,
@@ -48,8 +49,8 @@ def purify(jaxpr: Any, inputs: Sequence[Any], *, alarm: bool = False) -> Any:
     if not alarm and not purifier.changes_any(jaxpr):
         return jaxpr
 
-    def run(*inputs: Any) -> list[Any]:
-        results = purifier.evaluate(jaxpr, *inputs)
+    def run(inputs: Sequence[Any]) -> list[Any]:
+        results = purifier.evaluate(jaxpr, inputs)
         return (
             [*results, *filter(has_norm, purifier.outside_values()), total.value]
             if alarm
@@ -92,7 +93,7 @@ class _Purifier(Rewriter):
             for package, file in _OTHER_GUARDS
         )
 
-    def evaluate(self, jaxpr: Any, *inputs: Any) -> list[Any]:
+    def evaluate(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         seen: set[Any] = set()
 
         def apply(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
@@ -124,7 +125,7 @@ class _Purifier(Rewriter):
     def apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         if eqn.primitive.name in PRINTS:
             return []
-        calls_host = eqn.primitive.name in ("pure_callback", "io_callback", "custom_vmap_call")
+        calls_host = eqn.primitive.name in CALLBACKS | {"custom_vmap_call"}
         if calls_host and scopes.HOST in scopes_of([eqn]):
             return [jnp.ones(var.aval.shape, var.aval.dtype) for var in eqn.outvars]  # pyright: ignore
         if self._changes_equation(eqn):

@@ -3,6 +3,7 @@
 import re
 
 from optax_gradguard._jax.jaxprs import scopes_of
+from optax_gradguard._jax.primitives import ELEMENTWISE
 from optax_gradguard._jax.replay.program import Op, Program
 from optax_gradguard._jax.replay.source import (
     Frame,
@@ -10,7 +11,6 @@ from optax_gradguard._jax.replay.source import (
     is_in_package,
     stack_of,
 )
-from optax_gradguard.debug._origins.elements import ELEMENTWISE
 
 _UPDATES = frozenset({"update", "update_fn", "apply_updates", "incremental_update"})
 _IN_UPDATE_RULES = ELEMENTWISE | {"broadcast_in_dim", "reduce_sum", "reduce_max", "reshape"}

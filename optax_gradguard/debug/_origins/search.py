@@ -5,19 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optax_gradguard._jax.primitives import PICKS_AN_OPERAND
 from optax_gradguard._jax.replay.program import Op
 from optax_gradguard._jax.replay.source import is_users_own, stack_of, user_frames
 from optax_gradguard.debug._origins.elements import (
     NAN,
     NEGATIVE_INF,
-    PICKS_AN_OPERAND,
     POSITIVE_INF,
     Index,
     experiment,
     first_in,
     regions,
 )
-from optax_gradguard.debug._origins.marking import Replay
+from optax_gradguard.debug._origins.loops import rewind
+from optax_gradguard.debug._origins.marking import MarkedReplay
 
 
 class NotReproduced(Exception):
@@ -27,7 +28,7 @@ class NotReproduced(Exception):
 class Element(NamedTuple):
     """One element of one value in a replay."""
 
-    replay: Replay
+    replay: MarkedReplay
     slot: int
     at: Index
 
@@ -84,7 +85,7 @@ def find_birth(start: Element, is_mask: Callable[[int], bool]) -> Birth:
         if not element.mark:
             raise NotReproduced
         is_input = slot < replay.program.num_inputs
-        if is_input and replay.entry:
+        if is_input and replay.caller:
             pending.append((_step_out(element), reader, trail))
         elif is_input and not is_mask(slot):
             return Birth(reader, element, trail=trail)
@@ -143,7 +144,7 @@ def _bad_parents(element: Element) -> list[Element]:
 
     if op.name == "select_n" and parts:
         flag, *cases = (Element(replay, *x) for x in zip(op.inputs, parts, strict=True))  # pyright: ignore
-        chosen = cases[int(np.asarray(replay.trail.kept[flag.slot])[flag.at])]
+        chosen = cases[int(np.asarray(replay.kept[flag.slot])[flag.at])]
         return [chosen, flag] if flag.mark else [chosen]
     if element.mark == NAN and (nans := marked(NAN)):
         return nans[:1]
@@ -160,7 +161,7 @@ def _nans_that_ended_a_loop(element: Element) -> list[Element]:
     replay, slot, index = element
     op, shape, found = element.producer, replay.trail.marks[slot].shape, []
     for other in replay.program.needed_for(op.inputs):
-        for tested in (other.outputs[i] for i in other.loop.tested) if other.loop else ():
+        for tested in (other.outputs[i] for i in sorted(other.tested)):
             marks = replay.trail.marks.get(tested)
             # Under `vmap`, the loop has a test for each member, along the leading axes.
             if marks is not None and marks.shape == shape[: marks.ndim] and _is_one_call(op, other):
@@ -180,8 +181,7 @@ def _step_in(element: Element) -> Element:
     op = element.producer
     position, step = op.outputs.index(slot), 0
     if op.loop and position < op.loop.num_carry:
-        length = replay.stepper(op).length(replay.operands(op))
-        return _rewind(replay, op, length, position, index, element.mark)
+        return _rewind(replay, op, replay.steps(op).length, position, index, element.mark)
     if op.loop:
         step, index = op.loop.index_at(index[0]), index[1:]
     inner = replay.enter(op, step)
@@ -191,23 +191,22 @@ def _step_in(element: Element) -> Element:
 def _step_out(element: Element) -> Element:
     """The same element, before it was passed to a branch or to a step of a loop."""
     replay, slot, index = element
-    assert replay.entry is not None
-    outer, op, step = replay.entry
-    if not op.loop:
-        return Element(outer, op.inputs[slot + 1], index)
-    position = slot - op.loop.num_consts
-    if position < 0:
-        return Element(outer, op.inputs[slot], index)
-    if position < op.loop.num_carry:
-        return _rewind(outer, op, step, position, index, element.mark)
-    return Element(outer, op.inputs[slot], (op.loop.index_at(step), *index))
+    assert replay.caller is not None
+    outer, op, step = replay.caller
+    if op.loop and slot >= op.loop.num_consts + op.loop.num_carry:
+        index = (op.loop.index_at(step), *index)
+    elif op.loop and slot >= op.loop.num_consts:
+        return _rewind(outer, op, step, slot - op.loop.num_consts, index, element.mark)
+    return Element(outer, replay.caller.slot_of(slot), index)
 
 
-def _rewind(replay: Replay, op: Op, step: int, position: int, index: Index, mark: int) -> Element:
+def _rewind(
+    replay: MarkedReplay, op: Op, step: int, position: int, index: Index, mark: int
+) -> Element:
     """Where the earliest ancestor of an element of a loop's carry came into the carry."""
-    stepper, operands = replay.stepper(op), replay.operands(op)
-    step, position, index = stepper.rewind(operands, step, position, index, mark == NAN)
+    steps = replay.steps(op)
+    step, position, index = rewind(steps, step, position, index, mark == NAN)
     if step == 0:
-        return Element(replay, op.inputs[stepper.loop.num_consts + position], index)
+        return Element(replay, op.inputs[steps.loop.num_consts + position], index)
     inner = replay.enter(op, step - 1)
     return Element(inner, inner.program.outputs[position], index)

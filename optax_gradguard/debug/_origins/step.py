@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from optax_gradguard._jax.replay.driver import run_compiled
 from optax_gradguard._jax.replay.program import Program
 from optax_gradguard._jax.replay.source import calling_frame, is_ours
 from optax_gradguard._jax.replay.unsharding import outside_mesh, unshard
@@ -14,7 +15,7 @@ from optax_gradguard.debug._calls.arguments import plain_settings
 from optax_gradguard.debug._calls.step import StepCall
 from optax_gradguard.debug._origins.derivatives import describe_in_step
 from optax_gradguard.debug._origins.earliest import earliest
-from optax_gradguard.debug._origins.marking import Replay, run_compiled
+from optax_gradguard.debug._origins.marking import MarkedReplay
 from optax_gradguard.debug._origins.origin import NanOrigin
 from optax_gradguard.debug._origins.purifying import purify
 from optax_gradguard.debug._origins.reporting import locate_or_say_why, report
@@ -70,7 +71,9 @@ def find_step_origin(step_fn: Callable[..., Any], *args: Any) -> NanOrigin | Non
                 return None
 
             def locate(fused: bool) -> NanOrigin | None:
-                replay = Replay(program, inputs, known={s: known[s] for s in loops}, fused=fused)
+                replay = MarkedReplay(
+                    program, inputs, given={s: known[s] for s in loops}, fused=fused
+                )
                 if (found := faults.first(replay, call.is_mask)) is None:
                     return None
                 birth, masks = found
@@ -96,7 +99,7 @@ class _Faults:
         self.bad = [~np.isfinite(np.asarray(known[slot])) for slot in program.outputs]
 
     def first(
-        self, replay: Replay, is_mask: Callable[[int], bool]
+        self, replay: MarkedReplay, is_mask: Callable[[int], bool]
     ) -> tuple[Birth, list[np.ndarray]] | None:
         """The birth of the first one that is a fault, and all that may be."""
 

@@ -5,7 +5,6 @@ element of a loop's carry another one descends from.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,23 +14,12 @@ import numpy as np
 from jax import lax
 
 from optax_gradguard._core.paths import has_norm
-from optax_gradguard._jax.replay.program import Loop, Op, Program
+from optax_gradguard._jax.primitives import ELEMENTWISE, MOVES, ON_MATRICES, PICKS_AN_OPERAND
+from optax_gradguard._jax.replay.driver import run_bodies
+from optax_gradguard._jax.replay.flow import outputs_reached
+from optax_gradguard._jax.replay.program import Op, Program
 from optax_gradguard._jax.replay.source import is_inside_jax_function, is_ours
-from optax_gradguard.debug._origins.elements import (
-    ELEMENTWISE,
-    HARMLESS,
-    ON_MATRICES,
-    PICKS_AN_OPERAND,
-    is_flag,
-    mark,
-)
-
-_MOVES = frozenset(
-    """broadcast_in_dim concatenate convert_element_type copy device_put dynamic_slice
-    dynamic_update_slice gather jit max min name optimization_barrier pad reduce_max reduce_min
-    reshape rev scatter select_n sharding_constraint slice sort split squeeze stack stop_gradient
-    tile transpose unstack""".split()  # noqa: SIM905
-)
+from optax_gradguard.debug._origins.elements import HARMLESS, is_flag, mark
 
 
 class Tainted(NamedTuple):
@@ -41,7 +29,7 @@ class Tainted(NamedTuple):
     mask: Any
 
 
-class Rule(NamedTuple):
+class Followed(NamedTuple):
     """What is followed."""
 
     nan: Any
@@ -73,34 +61,31 @@ def with_masks(values: Sequence[Any]) -> list[Any]:
     ]
 
 
-def spread(program: Program, rule: Rule, *inputs: Any) -> list[Any]:
+def spread(followed: Followed, program: Program, inputs: Sequence[Any]) -> list[Any]:
     """Runs a program on inputs of which some are `Tainted`."""
-    chosen = {s for s, x in program.constants.items() if rule.constants and mark(x) is not None}
+    chosen = {s for s, x in program.constants.items() if followed.constants and mark(x) is not None}
 
     def taint(slots: Sequence[int], values: Sequence[Any]) -> list[Any]:
         pairs = zip(slots, values, strict=True)
-        return [Tainted(x, is_bad(x, rule.nan)) if slot in chosen else x for slot, x in pairs]
+        return [Tainted(x, is_bad(x, followed.nan)) if slot in chosen else x for slot, x in pairs]
 
     results = program.evaluate(
-        inputs, lambda op, xs: _apply(program, rule, op, taint(op.inputs, xs))
+        inputs, lambda op, xs: _apply(program, followed, op, taint(op.inputs, xs))
     )
     return with_masks(taint(program.outputs, results))
 
 
-def _apply(program: Program, rule: Rule, op: Op, operands: list[Any]) -> Sequence[Any]:
+def _apply(program: Program, followed: Followed, op: Op, operands: list[Any]) -> Sequence[Any]:
     is_tainted = any(isinstance(x, Tainted) for x in operands)
-    if op.loop and (is_tainted or rule.constants):
-        return _through_loop(op.loop, rule, operands)
-    if op.bodies and (is_tainted or rule.constants):
-        branches = [functools.partial(spread, body, rule) for body in op.bodies]
-        return lax.switch(operands[0], branches, *operands[1:])
+    if op.bodies and (is_tainted or followed.constants):
+        return run_bodies(op, operands, functools.partial(spread, followed), with_masks, value_of)
     results = op.run([value_of(x) for x in operands])
-    if any(map(has_norm, results)) and rule.adopts(op):
-        return [Tainted(x, is_bad(x, rule.nan)) if has_norm(x) else x for x in results]
-    if not is_tainted or not any(map(has_norm, results)) or not rule.passes(op, program):
+    if any(map(has_norm, results)) and followed.adopts(op):
+        return [Tainted(x, is_bad(x, followed.nan)) if has_norm(x) else x for x in results]
+    if not is_tainted or not any(map(has_norm, results)) or not followed.passes(op, program):
         return results
     return [
-        Tainted(result, _reach(op, operands, i, result) & is_bad(result, rule.nan))
+        Tainted(result, _reach(op, operands, i, result) & is_bad(result, followed.nan))
         if has_norm(result)
         else result
         for i, result in enumerate(results)
@@ -133,39 +118,31 @@ def _reach(op: Op, operands: list[Any], output: int, result: jax.Array) -> jax.A
     return reads_any & ~jnp.isfinite(healed)
 
 
-def _through_loop(loop: Loop, rule: Rule, operands: list[Any]) -> list[Any]:
-    consts, carry, slices = loop.split(operands)
-
-    def step(carry: list[Any], sliced: Sequence[Any] = ()) -> tuple[list[Any], list[Any]]:
-        results = spread(loop.step, rule, *consts, *carry, *sliced)
-        return results[: loop.num_carry], results[loop.num_carry :]
-
-    if loop.length is None:
-        return lax.while_loop(
-            lambda carry: loop.proceeds([value_of(x) for x in consts + carry]),
-            lambda carry: step(carry)[0],
-            with_masks(carry),
-        )
-    carry, slices = lax.scan(step, with_masks(carry), slices, loop.length, loop.reverse)
-    return carry + slices
-
-
 def only_carried(program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
     """For each result, the elements that hold a bad input or placeholder, merely moved about.
 
     What our own transformations compute counts too: the alarm has seen all that went into them.
     """
-    return _spread(program, inputs, Rule(None, _moves, constants=True, adopts=_is_our_arithmetic))
+    return _masks_of_results(
+        program, inputs, Followed(None, _moves, constants=True, adopts=_is_our_arithmetic)
+    )
 
 
 def may_be_carried(program: Program, inputs: Sequence[Any]) -> list[bool]:
     """For each result, whether a bad input or placeholder has a way into it. Nothing is run."""
-    return _has_a_way(program, [mark(x) is not None for x in inputs])
+
+    def holds_bad(value: Any) -> bool:
+        return mark(value) is not None
+
+    def passes(op: Op, program: Program) -> bool:
+        return not is_flag(op) and _moves(op, program)
+
+    return outputs_reached(program, [*map(holds_bad, inputs)], holds_bad, passes)
 
 
 def inherited(program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
     """For each result, the elements that are bad because an input was."""
-    return _spread(program, inputs, Rule(None))
+    return _masks_of_results(program, inputs, Followed(None))
 
 
 def _moves(op: Op, program: Program) -> bool:
@@ -173,41 +150,21 @@ def _moves(op: Op, program: Program) -> bool:
     if op.name == "select_n" and any(written[1:]):
         # A function such as `jnp.var` writes a NaN to say that it has no answer.
         return not is_inside_jax_function(op.path)
-    return op.name in _MOVES or all(written)
-
-
-def _has_a_way(program: Program, is_bad: Sequence[bool]) -> list[bool]:
-    slots = {slot for slot, bad in enumerate(is_bad) if bad}
-    slots |= {slot for slot, x in program.constants.items() if mark(x) is not None}
-    for op in program.ops:
-        given = [slot in slots for slot in op.inputs]
-        if loop := op.loop:
-            carry, before = slice(loop.num_consts, loop.num_consts + loop.num_carry), None
-            found = []
-            while given != before:
-                before, found = list(given), _has_a_way(loop.step, given)
-                given[carry] = [a or b for a, b in zip(given[carry], found, strict=False)]
-            found[: loop.num_carry] = given[carry]
-        elif op.bodies:
-            found = map(any, zip(*(_has_a_way(b, given[1:]) for b in op.bodies), strict=True))
-        else:
-            found = [any(given) and not is_flag(op) and _moves(op, program)] * len(op.outputs)
-        slots.update(itertools.compress(op.outputs, found))
-    return [slot in slots for slot in program.outputs]
+    return op.name in MOVES or all(written)
 
 
 def _is_our_arithmetic(op: Op) -> bool:
-    return op.name not in _MOVES and is_ours(op.path)
+    return op.name not in MOVES and is_ours(op.path)
 
 
-def _spread(program: Program, inputs: Sequence[Any], rule: Rule) -> list[np.ndarray]:
+def _masks_of_results(
+    program: Program, inputs: Sequence[Any], followed: Followed
+) -> list[np.ndarray]:
     is_bad = [mark(x) is not None for x in inputs]
 
     def run(*inputs: Any) -> list[Any]:
         pairs = zip(inputs, is_bad, strict=True)
-        results = spread(
-            program, rule, *(Tainted(x, ~jnp.isfinite(x)) if bad else x for x, bad in pairs)
-        )
-        return [x.mask for x in results]
+        tainted = [Tainted(x, ~jnp.isfinite(x)) if bad else x for x, bad in pairs]
+        return [x.mask for x in spread(followed, program, tainted)]
 
     return [np.asarray(mask) for mask in jax.jit(run)(*inputs)]

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from optax_gradguard._jax.replay.program import Program
 from optax_gradguard._jax.replay.sites import label_sites
 from optax_gradguard._jax.replay.source import (
     Frame,
@@ -23,7 +24,7 @@ from optax_gradguard.debug._zeros.backward import find_lost
 from optax_gradguard.debug._zeros.following import End, Follower
 from optax_gradguard.debug._zeros.origin import ZeroOrigin, ZeroOrigins
 from optax_gradguard.debug._zeros.slopes import FLAT, Mask
-from optax_gradguard.debug._zeros.tape import Tape, as_differentiated
+from optax_gradguard.debug._zeros.tape import Tape
 
 # A leaf with no larger element is checked for saturation, which seldom leaves exactly 0.
 _FAINT = 1e-6
@@ -89,7 +90,7 @@ class _Search:
     def __init__(self, call: LossCall, jaxpr: Any, caller: Frame) -> None:
         self._call, self._caller = call, caller
         jaxpr, inputs = unshard(label_sites(jaxpr, keep_lines=True)[0], call.arrays)
-        self._tape = Tape(as_differentiated(jaxpr), inputs, wanted=[0])
+        self._tape = Tape(Program(jaxpr, as_differentiated=True), inputs)
         self._one = np.ones((), jaxpr.out_avals[0].dtype)
         self._exact, self._lenient = Follower(0), Follower(FLAT)
 
@@ -128,9 +129,9 @@ class _Search:
 
     def _ends(self, follower: Follower, masks: list[Mask]) -> list[End]:
         """Where the paths from a leaf end, or nothing if one of them reaches the loss."""
-        trail = follower.follow(self._tape, masks)
-        is_through = self._tape.program.outputs[0] in trail.masks
-        return [] if is_through else follower.within_loops(trail.ends)
+        reach = follower.follow(self._tape, masks)
+        is_through = self._tape.program.outputs[0] in reach.masks
+        return [] if is_through else follower.within_loops(reach.ends)
 
     def _origin(self, cause: hints.Cause, others: list[End]) -> ZeroOrigin:
         stack = stack_of(cause.op.path)

@@ -5,7 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._jax.primitives import CUSTOM_RULES
+from optax_gradguard._jax.nests import Branch
+from optax_gradguard._jax.primitives import (
+    COMPARISONS,
+    CUSTOM_RULES,
+    SELECTIONS,
+    SORTING_COMPARISONS,
+    touches_ref,
+)
 from optax_gradguard._jax.replay.program import Op
 from optax_gradguard._jax.replay.source import (
     is_inside_jax_function,
@@ -24,7 +31,6 @@ from optax_gradguard.debug._zeros.slopes import (
     is_softmax,
     rule_name,
 )
-from optax_gradguard.debug._zeros.tape import holds_ref
 
 _SAMPLERS = (
     *("categorical", "bernoulli", "multinomial", "binomial"),
@@ -34,12 +40,7 @@ _STAIRCASES = (
     *("histogram", "histogram2d", "histogramdd", "digitize", "searchsorted"),
     *("count_nonzero", "heaviside", "trunc"),
 )
-COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"})
 _RANKINGS = {"argmax": "argmax", "argmin": "argmin", "sort": "argsort", "top_k": "top_k"}
-SELECTIONS = frozenset(
-    """dynamic_slice dynamic_update_slice gather pad scatter slice split unstack reduce_max
-    reduce_min reduce_window_max reduce_window_min""".split()  # noqa: SIM905
-)
 _STRAIGHT_THROUGH = "To pass the gradient straight through, write x + stop_gradient(f(x) - x)."
 SMALLER_INPUTS = "Normalise its input, or use smaller initial weights or a lower rate."
 
@@ -62,14 +63,14 @@ def never_has_slope(op: Op) -> str | None:
         return f"{name} is flat between its jumps, so it has no gradient. {_STRAIGHT_THROUGH}"
     if op.name in ("argmax", "argmin"):
         return f"{op.name} gives an index, which has no gradient. Use a softmax in its place."
-    if op.name in COMPARISONS or op.name == "is_finite":
+    if is_test(op):
         return "A comparison gives a boolean, which has no gradient. Use a sigmoid in its place."
     dtype = getattr(op.eqn.outvars[0].aval, "dtype", float) if op.outputs else float
     if op.name.endswith(("convert_element_type", "convert_type")) and (
         op.name.startswith("bitcast") or not jnp.issubdtype(dtype, jnp.inexact)
     ):
         return f"A cast to {np.dtype(dtype).name} has no gradient. {_STRAIGHT_THROUGH}"
-    if holds_ref(op):
+    if touches_ref(op.eqn):
         return "Cannot tell where: the value goes into a mutable array here, which is not followed."
     return None
 
@@ -118,7 +119,7 @@ def has_none_here(end: End) -> str:
             "The leaf only affects a branch of this where or cond that is not taken, at any "
             "element. Check the condition or the mask, or try another batch."
         )
-    if op.name == "cond":
+    if isinstance(op.nest, Branch):
         return (
             "The leaf is only used in a branch of this cond that is not taken. Check the "
             "condition, or try another batch."
@@ -133,7 +134,7 @@ def has_none_here(end: End) -> str:
             f"This {op.name} leaves out every element that the leaf affects, so the loss does "
             "not use them. Check which elements it selects."
         )
-    if op.loop and not end.tape.steps(op).carries:
+    if op.loop and not end.tape.steps(op).length:
         return "This loop takes no step, so the loss does not use the leaf."
     if is_opaque(op):
         return somewhere_in(op)
@@ -169,6 +170,11 @@ def span(x: Any) -> str:
     values = np.asarray(np.abs(x) if np.iscomplexobj(x) else x, float)
     low, high = f"{values.min():.3g}", f"{values.max():.3g}"
     return f"all {low}" if low == high else f"from {low} to {high}"
+
+
+def is_test(op: Op) -> bool:
+    """Whether an operation turns numbers into booleans."""
+    return op.name in COMPARISONS | SORTING_COMPARISONS | {"is_finite"}
 
 
 def is_called_by_user(op: Op) -> bool:

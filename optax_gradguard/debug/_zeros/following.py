@@ -4,26 +4,29 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from optax_gradguard._core.paths import has_norm
+from optax_gradguard._jax.primitives import touches_ref
 from optax_gradguard._jax.replay.program import Op
 from optax_gradguard.debug._zeros.slopes import Mask, pass_on
-from optax_gradguard.debug._zeros.tape import Tape, holds_ref
+from optax_gradguard.debug._zeros.tape import Tape, as_arrays
 
-# How many of a loop's steps are taken apart, from the last one that the trail entered.
+# How many of a loop's steps are taken apart, from the last one that the leaf reached. Each costs a
+# replay of the body, and the first nearly always shows the end.
 _STEPS_TRIED = 3
 
 
 class End(NamedTuple):
-    """An operation that a trail goes into, and does not come out of."""
+    """An operation that a leaf's effect goes into, and does not come out of."""
 
     tape: Tape
     op: Op
     masks: Sequence[Mask]
 
 
-class Trail(NamedTuple):
+class Reach(NamedTuple):
     """The mask of each slot that a leaf reaches, and where its paths end, earliest first."""
 
     masks: dict[int, Mask]
@@ -31,17 +34,17 @@ class Trail(NamedTuple):
 
 
 def _drops_carry(op: Op, operands: Sequence[Mask], results: Sequence[Mask]) -> bool:
-    """Whether a trail dies in a loop's carry. The slices of early steps may still pass it on."""
+    """Whether a leaf's effect dies in a loop's carry. Slices of early steps may pass it on."""
     if not op.loop or all(mask is None for mask in op.loop.split(operands)[1]):
         return False
     return all(mask is None for mask in results[: op.loop.num_carry])
 
 
 class Follower:
-    """Follows many leaves. Their trails soon merge, and the part in common is worked out once.
+    """Follows many leaves. Their paths soon merge, and the part in common is worked out once.
 
     Args:
-        flat: the slope up to which an activation ends a trail.
+        flat: the slope up to which an activation ends a path.
     """
 
     def __init__(self, flat: float) -> None:
@@ -49,20 +52,20 @@ class Follower:
         self._masks: dict[Any, Mask] = {}
         self._passed: dict[Any, list[Mask]] = {}
 
-    def follow(self, tape: Tape, masks: Sequence[Mask]) -> Trail:
+    def follow(self, tape: Tape, masks: Sequence[Mask]) -> Reach:
         """Goes through a tape, given the mask of each input. It stays out of loops."""
         given = {slot: self._shared(mask) for slot, mask in enumerate(masks) if slot in tape.needed}
-        trail = Trail({slot: mask for slot, mask in given.items() if mask is not None}, [])
+        reach = Reach({slot: mask for slot, mask in given.items() if mask is not None}, [])
         for op in tape.ops:
-            if trail.masks.keys().isdisjoint(op.inputs):
+            if reach.masks.keys().isdisjoint(op.inputs):
                 continue
-            operands, count = [trail.masks.get(slot) for slot in op.inputs], len(trail.ends)
-            if holds_ref(op):
+            operands, count = [reach.masks.get(slot) for slot in op.inputs], len(reach.ends)
+            if touches_ref(op.eqn):
                 results = [None] * len(op.outputs)
             elif op.bodies and not op.loop:
                 branch = tape.enter(op)
-                inner = self.follow(branch, operands[1:])
-                trail.ends.extend(inner.ends)
+                inner = self.follow(branch, op.passed(operands))
+                reach.ends.extend(inner.ends)
                 results = [inner.masks.get(slot) for slot in branch.program.outputs]
             else:
                 results = self._pass_on(tape, op, operands)
@@ -71,10 +74,10 @@ class Follower:
                 for slot, mask in zip(op.outputs, results, strict=True)
                 if mask is not None and slot in tape.needed
             }
-            trail.masks.update(reached)
-            if (not reached and len(trail.ends) == count) or _drops_carry(op, operands, results):
-                trail.ends.append(End(tape, op, operands))
-        return trail
+            reach.masks.update(reached)
+            if (not reached and len(reach.ends) == count) or _drops_carry(op, operands, results):
+                reach.ends.append(End(tape, op, operands))
+        return reach
 
     def within_loops(self, ends: Sequence[End]) -> list[End]:
         """Replaces each loop by the ends inside it, where some can be found."""
@@ -88,17 +91,17 @@ class Follower:
             for x, mask in zip(tape.operands(op), masks, strict=True)
         ]
         consts, carry, slices = steps.loop.split(filled)
-        for step in range(len(steps.carries)):
+        for step, values in enumerate(steps.every_input):
             at = steps.loop.index_at(step)
             inputs = [*consts, *carry, *(None if mask is None else mask[at] for mask in slices)]
-            outputs = steps.pass_on(step, inputs, self._flat)
+            outputs = op.jit(_pass_through_step, static_argnums=0)(self._flat, values, inputs)
             outputs = [None if mask is None else np.asarray(mask) for mask in outputs]
             carry = outputs[: len(carry)]
             yield inputs, outputs
 
     def _within_loop(self, end: End) -> list[End]:
         tape, op, masks = end
-        if not op.loop or holds_ref(op):
+        if not op.loop or touches_ref(op.eqn):
             return []
         entered = [
             (step, inputs)
@@ -138,3 +141,26 @@ class Follower:
             return self._masks.setdefault(mask.shape, np.broadcast_to(True, mask.shape))
         digest = hashlib.blake2b(np.packbits(mask).tobytes()).digest()
         return self._masks.setdefault((mask.shape, digest), mask)
+
+
+class _Masked(NamedTuple):
+    value: Any
+    mask: Mask
+
+
+def _pass_through_step(loop: Op, flat: float, inputs: list[Any], masks: list[Mask]) -> list[Mask]:
+    """The masks of the outputs of one step. Each floating-point input needs one."""
+
+    def apart(xs: Sequence[Any]) -> tuple[list[Any], list[Mask]]:
+        pairs = [x if isinstance(x, _Masked) else _Masked(x, None) for x in xs]
+        return [x.value for x in pairs], [x.mask for x in pairs]
+
+    def apply(op: Op, operands: list[Any]) -> list[Any]:
+        values, masks = apart(operands)
+        return [*map(_Masked, op.run(values), pass_on(op, as_arrays(op, values), masks, flat))]
+
+    results = loop.bodies[0].evaluate([*map(_Masked, inputs, masks)], apply)
+    return [
+        jnp.zeros(np.shape(x), bool) if mask is None and has_norm(x) else mask
+        for x, mask in zip(*apart(results), strict=True)
+    ]

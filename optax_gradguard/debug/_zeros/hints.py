@@ -6,7 +6,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._jax.primitives import CUSTOM_RULES
+from optax_gradguard._jax.primitives import (
+    COMPARISONS,
+    CUSTOM_RULES,
+    PRODUCTS,
+    SELECTIONS,
+    SORTING_COMPARISONS,
+)
 from optax_gradguard._jax.replay.program import Op
 from optax_gradguard._jax.replay.source import (
     library_functions,
@@ -20,7 +26,7 @@ from optax_gradguard.debug._printing import where
 from optax_gradguard.debug._zeros import flat
 from optax_gradguard.debug._zeros.backward import Lost
 from optax_gradguard.debug._zeros.following import End, Follower
-from optax_gradguard.debug._zeros.makers import is_zero, relu_input, sources_of
+from optax_gradguard.debug._zeros.makers import is_zero, makers_of, relu_input
 from optax_gradguard.debug._zeros.slopes import (
     FLAT,
     rule_name,
@@ -35,8 +41,6 @@ NOT_REPRODUCED = (
     "Cannot tell where: the gradient is zero when compiled, but not when the operations are run "
     "one by one. The two round differently, so it may be a sum that all but cancels."
 )
-
-_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated", "div"})
 
 
 class Cause(NamedTuple):
@@ -55,7 +59,7 @@ def failed(error: Exception) -> str:
 def is_aside(op: Op) -> bool:
     """Whether an operation ends only a side path in most models, as the test of a `where` does."""
     is_inside = op.name == "stop_gradient" and not flat.is_called_by_user(op)
-    return is_inside or op.name in flat.COMPARISONS or op.name == "is_finite"
+    return is_inside or flat.is_test(op)
 
 
 def most_telling(ends: Sequence[End]) -> End:
@@ -69,10 +73,10 @@ def most_telling(ends: Sequence[End]) -> End:
         line = writer_of(last.op.path)
         same = (end for end in reversed(ends) if writer_of(end.op.path) == line)
         last = next((end for end in same if not is_aside(end.op)), last)
-    if last.op.name in flat.SELECTIONS:
+    if last.op.name in SELECTIONS:
         maker = last.tape.program.producers.get(last.op.inputs[0])
         for end in reversed(ends):
-            if end.tape.entry and end.tape.entry.op is maker and not is_aside(end.op):
+            if end.tape.caller and end.tape.caller.op is maker and not is_aside(end.op):
                 return end
     return last
 
@@ -89,7 +93,7 @@ def for_end(end: End, follower: Follower, call: LossCall) -> Cause:
             return Cause(op, flat.dead_relu(op, flat.reached(end)))
         said = "This ReLU's input is exactly 0, where its slope is 0."
         return _behind_zeros(end, op.inputs, said, call)
-    if op.name in _PRODUCTS:
+    if op.name in PRODUCTS:
         others = [op.inputs[1 - i] for i, mask in enumerate(masks) if mask is not None]
         return _product(end, others, call)
     if op.name in CUSTOM_RULES:
@@ -112,7 +116,7 @@ def for_lost(lost: Lost) -> Cause:
         hint = f"The gradient is at most {lost.size:.3g} here, and underflows to 0 in {dtype.name}."
         return Cause(op, f"{hint} {cure}")
     for other in lost.end.tape.ops:
-        is_reached = not lost.trail.masks.keys().isdisjoint(other.inputs)
+        is_reached = not lost.reach.masks.keys().isdisjoint(other.inputs)
         if is_reached and _is_one_hot(lost.end.tape, other, op):
             hint = f"This softmax is saturated: each probability is 0 or 1. {flat.SMALLER_INPUTS}"
             return Cause(other, hint, is_saturation=True)
@@ -156,14 +160,14 @@ def _product(end: End, others: Sequence[int], call: LossCall) -> Cause:
 def _behind_zeros(end: End, slots: Sequence[int], said: str, call: LossCall) -> Cause:
     """Adds where some zeros come from. If that is a dead ReLU, its line is the one to name."""
     inputs, makers = [], []
-    for source in sources_of(end.tape, slots):
-        if source.op and (x := relu_input(source.tape, source.op)) is not None and not is_zero(x):
+    for zeros in makers_of(end.tape, slots):
+        if zeros.op and (x := relu_input(zeros.tape, zeros.op)) is not None and not is_zero(x):
             starved = f"The leaf comes after it, and gets only its zeros{_at(end.op)}."
-            return Cause(source.op, f"{flat.dead_relu(source.op, x)} {starved}")
-        if source.op:
-            makers.append(source)
-        elif source.tape.entry is None and source.slot < len(call.names):
-            inputs.append(source.slot)
+            return Cause(zeros.op, f"{flat.dead_relu(zeros.op, x)} {starved}")
+        if zeros.op:
+            makers.append(zeros)
+        elif zeros.tape.caller is None and zeros.slot < len(call.names):
+            inputs.append(zeros.slot)
     if inputs:
         said += f" The zeros come from {list_paths([call.names[i] for i in inputs], 3)}."
         if min(inputs) < len(call.paths):
@@ -174,9 +178,8 @@ def _behind_zeros(end: End, slots: Sequence[int], said: str, call: LossCall) -> 
             dtype = makers[0].tape.values[makers[0].slot].dtype.name
             said += f" The zeros are numbers that underflow in a cast to {dtype}{_at(op)}."
         elif op.name != "broadcast_in_dim":
-            what = (
-                "a comparison that is false everywhere" if op.name in flat.COMPARISONS else op.name
-            )
+            compares = op.name in COMPARISONS | SORTING_COMPARISONS
+            what = "a comparison that is false everywhere" if compares else op.name
             said += f" The zeros come from {what}{_at(op)}."
     return Cause(end.op, said)
 
@@ -184,9 +187,9 @@ def _behind_zeros(end: End, slots: Sequence[int], said: str, call: LossCall) -> 
 def _custom_rule(end: End, follower: Follower, call: LossCall) -> Cause:
     tape, op, masks = end
     body = tape.enter(op)
-    trail = follower.follow(body, masks)
-    if trail.ends and trail.masks.keys().isdisjoint(body.program.outputs):
-        last = follower.within_loops(trail.ends[-1:])[-1]
+    reach = follower.follow(body, masks)
+    if reach.ends and reach.masks.keys().isdisjoint(body.program.outputs):
+        last = follower.within_loops(reach.ends[-1:])[-1]
         # Where the function never has a slope, as with rounding, the rule is there to supply one.
         if not flat.never_has_slope(last.op):
             cause = for_end(last, follower, call)

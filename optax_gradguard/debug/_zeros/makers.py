@@ -12,10 +12,11 @@ from optax_gradguard._jax.replay.source import library_functions
 from optax_gradguard.debug._zeros.slopes import rule_name
 from optax_gradguard.debug._zeros.tape import Tape
 
+# Each array on the way is read on the host, and zeros from further back explain little.
 _MOST_VISITED = 300
 
 
-class Source(NamedTuple):
+class Zeros(NamedTuple):
     """An input of the loss that is all zeros, or an operation that made zeros of other numbers."""
 
     tape: Tape
@@ -43,35 +44,35 @@ def relu_input(tape: Tape, op: Op) -> Any:
     return None
 
 
-def sources_of(tape: Tape, slots: Sequence[int]) -> Iterator[Source]:
+def makers_of(tape: Tape, slots: Sequence[int]) -> Iterator[Zeros]:
     """What made those of some slots that are all zeros, nearest first."""
-    pending = [Source(tape, slot) for slot in slots if is_zero(tape.values[slot])]
+    pending = [Zeros(tape, slot) for slot in slots if is_zero(tape.values[slot])]
     seen = set(pending)
     while pending and len(seen) < _MOST_VISITED:
-        source = pending.pop(0)
-        parents = [x for x in _parents(source) if is_zero(x.tape.values[x.slot])]
+        zeros = pending.pop(0)
+        parents = [x for x in _parents(zeros) if is_zero(x.tape.values[x.slot])]
         # A constant among the operands, as the 0 of a ReLU or of padding, explains nothing.
         parents = [x for x in parents if not _is_constant(x)]
         if not parents:
-            yield source
+            yield zeros
         pending += [parent for parent in parents if parent not in seen]
         seen.update(parents)
 
 
-def _is_constant(source: Source) -> bool:
-    op = source.op
+def _is_constant(zeros: Zeros) -> bool:
+    op = zeros.op
     if op is not None and op.name in ("broadcast_in_dim", "convert_element_type"):
-        return _is_constant(Source(source.tape, op.inputs[0]))
-    return source.slot in source.tape.program.constants
+        return _is_constant(Zeros(zeros.tape, op.inputs[0]))
+    return zeros.slot in zeros.tape.program.constants
 
 
-def _parents(source: Source) -> list[Source]:
-    tape, slot = source
-    if (op := source.op) is None:
-        return _outside(source) if slot < tape.program.num_inputs else []
+def _parents(zeros: Zeros) -> list[Zeros]:
+    tape, slot = zeros
+    if (op := zeros.op) is None:
+        return _outside(zeros) if slot < tape.program.num_inputs else []
     if not op.bodies:
-        return [Source(tape, operand) for operand in op.inputs if _is_value(tape, op, operand)]
-    step = len(tape.steps(op).carries) - 1 if op.loop else 0
+        return [Zeros(tape, operand) for operand in op.inputs if _is_value(tape, op, operand)]
+    step = tape.steps(op).length - 1 if op.loop else 0
     return _output(tape, op, step, op.outputs.index(slot)) if step >= 0 else []
 
 
@@ -80,15 +81,15 @@ def _is_value(tape: Tape, op: Op, slot: int) -> bool:
     return len(op.inputs) == 1 or has_norm(tape.values[slot])
 
 
-def _output(tape: Tape, op: Op, step: int, position: int) -> list[Source]:
+def _output(tape: Tape, op: Op, step: int, position: int) -> list[Zeros]:
     inner = tape.enter(op, step)
-    return [Source(inner, inner.program.outputs[position])]
+    return [Zeros(inner, inner.program.outputs[position])]
 
 
-def _outside(source: Source) -> list[Source]:
-    if source.tape.entry is None:
+def _outside(zeros: Zeros) -> list[Zeros]:
+    if zeros.tape.caller is None:
         return []
-    outer, op, step = source.tape.entry
-    if op.loop and step and 0 <= source.slot - op.loop.num_consts < op.loop.num_carry:
-        return _output(outer, op, step - 1, source.slot - op.loop.num_consts)
-    return [Source(outer, op.inputs[source.slot + (op.name == "cond")])]
+    outer, op, step = zeros.tape.caller
+    if op.loop and step and 0 <= zeros.slot - op.loop.num_consts < op.loop.num_carry:
+        return _output(outer, op, step - 1, zeros.slot - op.loop.num_consts)
+    return [Zeros(outer, zeros.tape.caller.slot_of(zeros.slot))]

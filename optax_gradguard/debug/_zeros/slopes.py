@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from optax_gradguard._core.paths import has_norm
 from optax_gradguard._jax.jaxprs import jaxprs_in, walk
-from optax_gradguard._jax.primitives import CUSTOM_RULES
+from optax_gradguard._jax.primitives import CUSTOM_RULES, REVERSE_ONLY_RULES
 from optax_gradguard._jax.replay.program import Op
 from optax_gradguard._jax.replay.source import library_functions
 
@@ -30,7 +30,7 @@ ACTIVATIONS = (
 )
 """JAX's activations that are made of several operations. Each comes before those that it calls."""
 
-_REVERSE_ONLY = CUSTOM_RULES - {"custom_jvp_call"}
+# The tangents to try. Their number is prime, so that tiling them repeats along no usual axis.
 _GENERIC = np.random.default_rng(0).uniform(1, 2, 1021).astype(np.float32)
 
 
@@ -139,4 +139,4 @@ def _saturates(op: Op) -> bool:
 
 def _is_reverse_only(op: Op) -> bool:
     inner = (e for top in jaxprs_in(op.eqn.params) for jaxpr in walk(top) for e in jaxpr.eqns)
-    return any(eqn.primitive.name in _REVERSE_ONLY for eqn in (op.eqn, *inner))
+    return any(eqn.primitive.name in REVERSE_ONLY_RULES for eqn in (op.eqn, *inner))
