@@ -74,12 +74,20 @@ def scopes_of(path: Sequence[Equation]) -> str:
     return "/".join(str(eqn.source_info.name_stack) for eqn in path)
 
 
-def with_scope(eqn: Equation, name: str, *, keep_line: bool) -> Equation:
+def with_scope(eqn: Equation, name: str) -> Equation:
     """Copies an equation, with `name` as its only scope."""
     from jax.extend import source_info_util
 
-    source = eqn.source_info if keep_line else source_info_util.new_source_info()
-    return eqn.replace(source_info=source.replace(name_stack=source_info_util.new_name_stack(name)))
+    scopes = source_info_util.new_name_stack(name)
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=scopes))
+
+
+def without_line(eqn: Equation) -> Equation:
+    """Copies an equation, with its scopes but no Python stack."""
+    from jax.extend import source_info_util
+
+    blank = source_info_util.new_source_info()
+    return eqn.replace(source_info=blank.replace(name_stack=eqn.source_info.name_stack))
 
 
 def run_equation(eqn: Equation, operands: Sequence[Any]) -> list[Any]:

@@ -156,6 +156,24 @@ def test_does_not_blame_a_where_that_the_user_never_wrote(find):
     assert find(loss_fn, ZERO_ONE).hint.startswith(hints.DROPPED_BY_LIBRARY)
 
 
+def test_a_function_of_jax_that_another_program_traced_first_shows_none_of_its_lines(find):
+    # Only this test has arrays of five elements, so these traces are the first.
+    x = np.arange(5, dtype=np.float32)
+    other = jax.custom_jvp(lambda x: x)
+    other.defjvps(lambda tangent, _, x: tangent * jnp.linalg.norm(x) * jnp.nansum(x))
+    jax.make_jaxpr(jax.grad(jax.jit(lambda x: other(x).sum())))(x)
+
+    def at_zero(x):
+        return jnp.linalg.norm(0 * x)  # origin
+
+    def dropped(x):
+        root = jnp.sqrt(x - 0.5)  # origin
+        return jnp.nansum(root)
+
+    assert find(at_zero, x).hint == hints.NORM_AT_ZERO
+    assert find(dropped, x).hint.startswith(hints.DROPPED_BY_LIBRARY)
+
+
 def test_a_loop_inside_a_function_of_jax_is_not_the_users(find):
     def loss_fn(x):
         return jax.scipy.linalg.expm(200 * jnp.diag(x)).sum()  # origin

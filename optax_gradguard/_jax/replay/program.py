@@ -185,7 +185,7 @@ class Program:
             path = (*callers, eqn)
             if guard is not None and begins_in_our_code(eqn):
                 # The guard's own equations still know the line that called it.
-                path = (*callers, with_scope(guard, "", keep_line=True), eqn)
+                path = (*callers, with_scope(guard, ""), eqn)
             elif scopes.ACT in scopes_of([eqn]):
                 guard = eqn
             nest = nest_of(eqn)

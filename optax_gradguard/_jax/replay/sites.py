@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from optax_gradguard._jax.jaxprs import Equation, map_jaxprs, with_scope
+from optax_gradguard._jax.jaxprs import Equation, map_jaxprs, with_scope, without_line
 from optax_gradguard._jax.primitives import PRINTS, has_custom_rule
 
 Path = tuple[Equation, ...]
@@ -34,7 +34,8 @@ def label_sites(jaxpr: Any, *, keep_lines: bool) -> tuple[Any, list[Path]]:
         return map_jaxprs(label_all, value)
 
     def label_equation(path: Path) -> Equation:
-        eqn = with_scope(path[-1], f"gradguard_site_{len(sites)}", keep_line=keep_lines)
+        eqn = path[-1] if keep_lines else without_line(path[-1])
+        eqn = with_scope(eqn, f"gradguard_site_{len(sites)}")
         sites.append(path)
         # The gradient runs a custom rule in place of the body, so the whole call is one site.
         if has_custom_rule(eqn):

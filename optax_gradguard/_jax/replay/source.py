@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from optax_gradguard._jax import jaxprs
 from optax_gradguard._jax.jaxprs import Equation
@@ -61,6 +61,34 @@ def _calls(eqn: Equation) -> list[tuple[CodeType, int]]:
 def _line_at(code: CodeType, offset: int) -> int:
     lines = (line for start, end, line in code.co_lines() if start <= offset < end)
     return next(lines, None) or code.co_firstlineno
+
+
+def without_borrowed_stacks(jaxpr: Any) -> Any:
+    """A jaxpr in which no function of JAX has the stack of another program.
+
+    While JAX applies a rule to an equation, it credits all that it traces to that equation's line.
+    It caches those traces. So a later `jnp.where`, anywhere, can come with that line inside it.
+    """
+    if not any(map(_has_borrowed_stack, jaxprs.walk(jaxpr))):
+        return jaxpr
+
+    def clear(inner: Any) -> Any:
+        is_borrowed, eqns = _has_borrowed_stack(inner), []
+        for eqn in map(jaxprs.without_line, inner.eqns) if is_borrowed else inner.eqns:
+            params = {key: jaxprs.map_jaxprs(clear, x) for key, x in eqn.params.items()}
+            eqns.append(eqn.replace(params=params))
+        return inner.replace(eqns=eqns)
+
+    return jaxprs.map_jaxprs(clear, jaxpr)
+
+
+def _has_borrowed_stack(jaxpr: Any) -> bool:
+    """Whether a function of JAX has one stack for all its equations, and is not on it itself."""
+    if not _JAX_FUNCTIONS.search(jaxpr.debug_info.func_filename or ""):
+        return False
+    stacks = {tuple(stack_of([eqn])) for eqn in jaxpr.eqns}
+    functions = {frame.function for stack in stacks for frame in stack}
+    return len(stacks) == 1 and bool(functions) and jaxpr.debug_info.func_name not in functions
 
 
 def user_frames(stack: Sequence[Frame]) -> tuple[Frame, ...]:

@@ -15,6 +15,7 @@ from optax_gradguard._core.paths import contents, flatten_with_keys, has_norm
 from optax_gradguard._jax.jaxprs import evaluate
 from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard._jax.replay.muting import muted
+from optax_gradguard._jax.replay.source import without_borrowed_stacks
 from optax_gradguard.debug._calls.nnx_models import as_models, as_states, models_in
 
 
@@ -82,7 +83,7 @@ class Arguments:
         It has no `io_callback` that is there only for its side effect.
         """
         with jax.sharding.use_abstract_mesh(self._mesh), self.tracing():
-            return muted(jax.make_jaxpr(function)(*args))
+            return muted(without_borrowed_stacks(jax.make_jaxpr(function)(*args)))
 
     def compile(self, function: Callable[..., Any]) -> tuple[Callable[..., list[Any]], Any]:
         """A function of the arrays, jitted and giving the leaves of its result, and its `trace`."""
