@@ -84,11 +84,14 @@ def without_borrowed_stacks(jaxpr: Any) -> Any:
 
 def _has_borrowed_stack(jaxpr: Any) -> bool:
     """Whether a function of JAX has one stack for all its equations, and is not on it itself."""
-    if not _JAX_FUNCTIONS.search(jaxpr.debug_info.func_filename or ""):
+    # JAX's solvers are left out: they run the user's own equations, each under its own stack.
+    about = jaxpr.debug_info
+    match = _JAX_FUNCTIONS.search(about.func_filename or "")
+    if about.traced_for != "jit" or not match or match[2] in ("ode", "solves"):
         return False
     stacks = {tuple(stack_of([eqn])) for eqn in jaxpr.eqns}
     functions = {frame.function for stack in stacks for frame in stack}
-    return len(stacks) == 1 and bool(functions) and jaxpr.debug_info.func_name not in functions
+    return len(stacks) == 1 and bool(functions) and about.func_name not in functions
 
 
 def user_frames(stack: Sequence[Frame]) -> tuple[Frame, ...]:
