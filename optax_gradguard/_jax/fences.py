@@ -26,7 +26,7 @@ def unfolded(constant: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def hand_out(
+def fence_factors(
     factors: jax.Array, starts: tuple[int, ...], skip_step: jax.Array, *marks: jax.Array | None
 ) -> tuple[Any, ...]:
     """Keeps XLA from working out the guard's decision anew in the loop of every leaf.

@@ -9,15 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_gradguard._measure.reductions import (
-    as_real,
-    may_flatten,
-    mean_terms,
-    safe_mean,
-    sums_and_maxima,
-)
-
-_BLOCK = 32_768
+from optax_gradguard._jax.counting import count_in_bins
+from optax_gradguard._jax.reductions import sums_and_maxima
+from optax_gradguard._measure.means import as_real, mean_terms, safe_mean
 
 
 class Binned(NamedTuple):
@@ -88,13 +82,7 @@ def _fill(x: jax.Array, survey: Survey) -> Binned:
     size, edges, summary = survey
     low, high, _, _, mean = summary
     scale = _scale(low, high)
-    if may_flatten(x):
-        counts = _count_in_blocks(x, edges, scale)
-    elif jax.default_backend() == "cpu":
-        # A CPU would store every comparison with every edge.
-        counts = _count_by_index(x, edges, scale)
-    else:
-        counts = _count_by_comparing(as_real(x), edges, size)
+    counts = count_in_bins(x, as_real, edges, scale, size)
     deviation = _deviation(as_real(x), mean, jnp.maximum(-low, high), size, scale)
     return Binned(jnp.append(counts, x.size - size), edges, jnp.append(summary, deviation))
 
@@ -120,42 +108,6 @@ def _edges(least: jax.Array, greatest: jax.Array, size: jax.Array, bins: int) ->
     inner = (low + jnp.arange(1, bins, dtype=low.dtype) * ((high - low) / bins)) / scale
     first, last = jnp.minimum(low / scale, least), jnp.maximum(high / scale, greatest)
     return jnp.concatenate([first[None], inner, last[None]])
-
-
-def _count_by_index(x: jax.Array, edges: jax.Array, scale: jax.Array) -> jax.Array:
-    """Works out each element's bin."""
-    x, bins = as_real(x), len(edges) - 1
-    low = edges[0] * scale
-    density = bins / (edges[-1] * scale - low)
-    guess = jnp.clip(((x * scale - low) * density).astype(jnp.int32), 0, bins - 1)
-    # Unsigned indices spare the code that wraps negative ones around.
-    index = guess.astype(jnp.uint32)
-    below, above = (edges.at[i].get(mode="promise_in_bounds") for i in (index, index + 1))
-    # Rounding can put the guess one bin off.
-    index += (x >= above).astype(jnp.uint32) - (x < below).astype(jnp.uint32)
-    index = jnp.where(jnp.isfinite(x), jnp.minimum(index, bins - 1), bins)
-    return jnp.zeros(bins + 1, jnp.int32).at[index].add(1, mode="promise_in_bounds")[:-1]
-
-
-def _count_in_blocks(x: jax.Array, edges: jax.Array, scale: jax.Array) -> jax.Array:
-    """Counts by index, in blocks whose indices stay in a CPU's cache."""
-    count = functools.partial(_count_by_index, edges=edges, scale=scale)
-    flat = x.ravel()
-    whole = x.size - x.size % _BLOCK
-    counts = count(flat[whole:])
-    if whole:
-        starts = np.arange(0, whole, _BLOCK, dtype=np.int32)
-        blocks = lax.map(lambda start: count(lax.dynamic_slice(flat, [start], [_BLOCK])), starts)
-        counts += blocks.sum(0, dtype=jnp.int32)
-    return counts
-
-
-def _count_by_comparing(x: jax.Array, edges: jax.Array, size: jax.Array) -> jax.Array:
-    """Compares each element with each edge: a plain sum, which shards and needs no atomics."""
-    axes = tuple(range(x.ndim))
-    x = lax.expand_dims(jnp.where(jnp.isfinite(x), x, jnp.inf), [x.ndim])
-    below = jnp.sum(x < lax.expand_dims(edges[:-1], axes), axes, jnp.int32)
-    return jnp.diff(jnp.append(below, size))
 
 
 def _deviation(

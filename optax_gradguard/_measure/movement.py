@@ -1,12 +1,10 @@
 """The sums over each row that say how an update moves its weights."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,20 +14,15 @@ from optax_gradguard._jax.devices import (
     Shards,
     after_all,
     all_rows,
-    on_one_cpu,
-    on_one_device,
     with_auto_axes,
 )
 from optax_gradguard._jax.fences import unshared
+from optax_gradguard._jax.reductions import FOLDED, fold, is_foldable, sum_each
 from optax_gradguard._measure.groups import group_leaves
 from optax_gradguard._measure.norms import widen
 
 LARGEST_UPDATE = 1e14
 """A larger element counts as this much, so that the squares of any leaf have a finite sum."""
-
-_LARGE_LEAF = 16_384
-# XLA's CPU backend makes vector code for a sum of up to this many slices, and few terms.
-_FOLDED = 8
 
 
 class LeafStep(NamedTuple):
@@ -97,13 +90,6 @@ def bounded(update: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(update), jnp.clip(update, -LARGEST_UPDATE, LARGEST_UPDATE), 0)
 
 
-def is_large(leaf: Any, layers: int | None) -> bool:
-    """Whether a leaf is summed in the way that suits a large array on one CPU."""
-    size = math.prod(np.shape(leaf)[layers is not None :])
-    fits = size > _LARGE_LEAF and size % _FOLDED == 0 and leaf.dtype == jnp.float32
-    return fits and isinstance(leaf, jax.core.Tracer) and on_one_cpu()
-
-
 def measure_movement(
     steps: Sequence[LeafStep],
     gradient_norms: jax.Array,
@@ -124,7 +110,7 @@ def measure_movement(
     """
     if all(n == 0 for n in layers):
         return _from_sums(_Sums(*[0 * gradient_norms] * len(_Sums._fields)), gradient_norms)
-    large = tuple(is_large(step.update, n) for step, n in zip(steps, layers, strict=True))
+    large = tuple(is_foldable(step.update, n) for step, n in zip(steps, layers, strict=True))
     steps = [x._replace(update=copy(x.update)) if large[i] else x for i, x in enumerate(steps)]
     layout = _Layout(layers, gradient_norms.dtype, axis_name)
     return _jitted(layout, large, steps, gradient_norms, count)
@@ -228,23 +214,10 @@ def _terms(step: LeafStep, by_leaf: bool) -> _Sums:
     return _Sums(w * w.conj(), u * u.conj(), u * g.conj(), g != 0, unmoved, spoiled)
 
 
-def _add_all(terms: Sequence[jax.Array], zero: Any, axes: Sequence[int]) -> Sequence[jax.Array]:
-    """Several sums as one reduction, which reads each array once and stores none of the terms."""
-    zeros = (zero,) * len(terms)
-    return lax.reduce(tuple(terms), zeros, lambda a, b: tuple(map(jnp.add, a, b)), axes)
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _sum_elements(step: LeafStep, by_leaf: bool, by_row: bool, dtype: np.dtype) -> jax.Array:
     terms = [jnp.real(x).astype(dtype) for x in _terms(step, by_leaf)]
-    axes = tuple(range(by_row, step.update.ndim))
-    if not on_one_device():
-        # XLA would gather the shards for a joint reduction.
-        return jnp.atleast_2d(jnp.stack([jnp.sum(x, axes) for x in terms], -1))
-    # A CPU adds the elements one by one, which rounds badly, so a large leaf takes two stages.
-    joint = axes if math.prod(step.update.shape[by_row:]) <= _LARGE_LEAF else axes[-1:]
-    sums = jnp.stack(_add_all(terms, np.zeros((), dtype), joint), -1)
-    return jnp.atleast_2d(jnp.sum(sums, axes[: len(axes) - len(joint)]))
+    return jnp.atleast_2d(sum_each(terms, tuple(range(by_row, step.update.ndim))))
 
 
 def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -261,14 +234,12 @@ def _rounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
 def _sum_large(step: LeafStep, rows: int, previous: jax.Array) -> jax.Array:
     """The same sums in two stages, of which the first joins the loop that makes the update."""
     terms = _terms(step, by_leaf=False)
-    # Two counts of up to `_FOLDED` and the marks share one term, as digits of one number.
-    base = 2 * _FOLDED
+    # Two counts of up to `FOLDED` and the marks share one term, as digits of one number.
+    base = 2 * FOLDED
     digits = jnp.where(terms.unmoved, base + 1.0, terms.active.astype(jnp.float32)) + terms.spoiled
-    slices = [x.reshape(rows, _FOLDED, -1) for x in (terms.uu, terms.ug, digits)]
-    # The zero depends on the previous leaf's sum, so that the leaves share one buffer in turn.
     w = widen(unshared(step.weights))
     ww = jnp.sum(w * w, tuple(range(rows > 1, w.ndim))).reshape(rows)
-    uu, ug, digits = _add_all(slices, (previous < 0).astype(jnp.float32), [1])
+    uu, ug, digits = fold([terms.uu, terms.ug, digits], rows, previous)
     uu, ug, whole = (jnp.sum(x, 1) for x in (uu, ug, digits))
     unmoved = jnp.sum(jnp.floor(digits / base), 1)
     is_sound = jnp.isfinite(whole)

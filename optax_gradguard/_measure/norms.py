@@ -17,17 +17,12 @@ from optax_gradguard._jax.devices import (
     Shards,
     after_all,
     all_rows,
-    on_one_cpu,
-    on_one_device,
     settled,
     with_auto_axes,
 )
-from optax_gradguard._jax.fences import unfolded, unshared
+from optax_gradguard._jax.fences import unfolded
+from optax_gradguard._jax.reductions import Reduce, sums_with_fallback
 from optax_gradguard._measure.groups import group_leaves
-
-_CHUNK = 512
-
-Reduce = Callable[[jax.Array, tuple[int, ...]], Any]
 
 
 def check_ord(ord: Any, *, any_order: bool = False) -> float:
@@ -86,19 +81,19 @@ def _row_norms(
     count: jax.Array | None,
 ) -> jax.Array:
     def measure(values: Sequence[jax.Array]) -> jax.Array:
-        batch = _Batch(values, layers, dtype, axis_name)
+        reducer = _RowReducer(values, layers, dtype, axis_name)
         if ord == 2:
-            return _euclidean(batch)
+            return _euclidean(reducer)
         if ord in (0, 1):
-            return batch.sum(lambda x: _magnitude(x) if ord else jnp.sign(_magnitude(x)))
-        return _scaled_by_extreme(batch, ord)
+            return reducer.sum(lambda x: _magnitude(x) if ord else jnp.sign(_magnitude(x)))
+        return _scaled_by_extreme(reducer, ord)
 
     values = [*map(settled, values)]
     # A root has no derivative at zero, which would spoil a gradient taken through the optimizer.
     return after_all(with_auto_axes(measure, values), lax.stop_gradient(values), count)
 
 
-class _Batch:
+class _RowReducer:
     """Reduces every row of many leaves to one packed vector."""
 
     def __init__(
@@ -153,10 +148,6 @@ def _square(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
-def _sum_squares(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    return jnp.sum(_square(widen(unshared(x))), axes)
-
-
 def _growth(dtype: Any) -> float:
     """A divisor for the elements that keeps their sum of squares finite whenever their norm is."""
     return 2.0 ** (66 if jnp.finfo(dtype).bits <= 32 else 514)
@@ -168,77 +159,29 @@ def _shrunk_squares(x: jax.Array) -> jax.Array:
     return _square(x * unfolded(jnp.asarray(1 / _growth(x.dtype), x.dtype)))
 
 
-def _sum_pair(first: jax.Array, second: jax.Array, axes: Sequence[int]) -> Sequence[jax.Array]:
-    """Two sums as one reduction, which XLA fuses with the making of both inputs."""
-    zero = np.zeros((), first.dtype)
-    return lax.reduce((first, second), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
-
-
-def sum_in_place(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """A sum for which XLA's CPU backend reserves no copy of `x`."""
-    kept = x.shape[: x.ndim - len(axes)]
-    size = math.prod(x.shape[len(kept) :])
-    # The pairs are added one by one, so short chunks keep the rounding small.
-    padding = [(0, 0)] * len(kept) + [(0, -size % _CHUNK)]
-    chunks = jnp.pad(x.reshape(*kept, size), padding).reshape(*kept, -(-size // _CHUNK), _CHUNK)
-    first, second = _sum_pair(chunks, chunks, [len(kept) + 1])
-    return jnp.sum(first / 2 + second / 2, -1)
-
-
-def _both_sums(batch: _Batch) -> Sequence[jax.Array]:
-    """The sums of the plain and of the shrunk squares, on this device."""
-
-    def apart() -> Sequence[jax.Array]:
-        return batch.reduce(
-            lambda x, axes: [_sum_squares(x, axes), jnp.sum(_shrunk_squares(x), axes)]
-        )
-
-    def paired() -> Sequence[jax.Array]:
-        return batch.reduce(
-            lambda x, axes: [*_sum_pair(_square(widen(x)), _shrunk_squares(x), axes)]
-        )
-
-    # One reduction of pairs is fastest on a GPU. It is not used across devices, where XLA would
-    # gather the shards, nor on a CPU, which rounds it badly. The choice waits for the compiler,
-    # as a machine with a GPU may still run a step on its CPU.
-    return lax.platform_dependent(cpu=apart, default=paired) if on_one_device() else apart()
-
-
-def _euclidean(batch: _Batch) -> jax.Array:
+def _euclidean(reducer: _RowReducer) -> jax.Array:
     """The 2-norm. Squares overflow long before a norm does, so there is a second, scaled sum."""
-    growth = np.zeros(batch.shards.width, batch.dtype)
-    for group in batch.groups:
+    growth = np.zeros(reducer.shards.width, reducer.dtype)
+    for group in reducer.groups:
         growth[group.rows] = _growth(group.leaves[0].dtype)
-
-    if on_one_cpu():
-        # On one CPU a second pass over the gradient is slow and a branch costs nothing, so the
-        # scaled sum is taken only on a step where the plain one overflows.
-        plain = batch.shards.sum(batch.reduce(_sum_squares))
-        shrunk = lax.cond(
-            jnp.isfinite(plain).all(),
-            lambda: plain,
-            lambda: batch.shards.sum(
-                batch.reduce(lambda x, axes: sum_in_place(_shrunk_squares(x), axes))
-            ),
-        )
-    else:
-        # A branch would stall an accelerator and need collectives of its own.
-        plain, shrunk = batch.shards.sum(jnp.stack(_both_sums(batch)))
+    plain, shrunk = sums_with_fallback(
+        lambda x: _square(widen(x)), _shrunk_squares, reducer.reduce, reducer.shards.sum
+    )
     return jnp.where(jnp.isfinite(plain), jnp.sqrt(plain), jnp.sqrt(shrunk) * growth)
 
 
-def _scaled_by_extreme(batch: _Batch, ord: float) -> jax.Array:
+def _scaled_by_extreme(reducer: _RowReducer, ord: float) -> jax.Array:
     """Any other order, in units of the element that weighs most, so that powers stay in range."""
     sign = math.copysign(1, ord)
 
     def extreme_of(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         return jnp.max(sign * _magnitude(x), axes, initial=-jnp.inf if x.size else 0)
 
-    extreme = jnp.abs(batch.shards.max(batch.reduce(extreme_of)))
+    extreme = jnp.abs(reducer.shards.max(reducer.reduce(extreme_of)))
     if not math.isinf(ord):
         usable = jnp.isfinite(extreme) & (extreme > 0)
-        powers = batch.sum(lambda x: x**ord, jnp.where(usable, extreme, 1))
+        powers = reducer.sum(lambda x: x**ord, jnp.where(usable, extreme, 1))
         extreme = jnp.where(usable, extreme * powers ** (1 / ord), extreme)
     # Not every backend's maximum passes a NaN on, and a negative order would hide an Inf.
-    bad = batch.sum(lambda x: jnp.where(jnp.isfinite(x), 0, _magnitude(x)))
+    bad = reducer.sum(lambda x: jnp.where(jnp.isfinite(x), 0, _magnitude(x)))
     return jnp.where(bad == 0, extreme, bad)

@@ -10,14 +10,10 @@ import numpy as np
 from jax import lax
 
 from optax_gradguard._jax.devices import all_rows, on_one_device, with_auto_axes
+from optax_gradguard._jax.reductions import sums_and_maxima
 from optax_gradguard._measure.binning import bin_arrays, no_bins
 from optax_gradguard._measure.groups import group_leaves
-from optax_gradguard._measure.reductions import (
-    as_real,
-    mean_terms,
-    safe_mean,
-    sums_and_maxima,
-)
+from optax_gradguard._measure.means import as_real, mean_terms, safe_mean
 
 
 class Statistics(NamedTuple):

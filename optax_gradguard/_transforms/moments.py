@@ -13,7 +13,7 @@ from jax import lax
 
 from optax_gradguard._core.paths import Keys, contents, flatten_with_keys, has_norm
 from optax_gradguard._core.rows import Leaf, Rows
-from optax_gradguard._jax.fences import hand_out
+from optax_gradguard._jax.fences import fence_factors
 from optax_gradguard._transforms.ownership import find_owners
 
 
@@ -47,7 +47,7 @@ def renew(
             leaf, such as a factor, is replaced whole for any of the leaf's rows.
         mend: Whether to replace any other value that is not finite, such as a learned rate. None
             if that is never wanted.
-        starts: What `hand_out` gave, if `restart` has been through it already.
+        starts: What `fence_factors` gave, if `restart` has been through it already.
     """
     owners, fresh_values = find_owners(inner_state, rows), dict(flatten_with_keys(fresh))
     values, structure = jax.tree.flatten(inner_state)
@@ -64,7 +64,7 @@ def renew(
     leaves = [leaf for leaf in rows.leaves if leaf.keys in pairs]
     if leaves and starts is None:
         firsts = tuple(leaf.first_row for leaf in leaves)
-        kept, starts, _ = hand_out(jnp.where(restart, 0, 1), firsts, np.False_)
+        kept, starts, _ = fence_factors(jnp.where(restart, 0, 1), firsts, np.False_)
         restart = kept == 0
     for leaf in leaves:
         start = (starts or {}).get(leaf.first_row, np.uint32(leaf.first_row))

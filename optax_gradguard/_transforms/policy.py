@@ -11,7 +11,7 @@ from optax_gradguard._core.manifest import Conduct
 from optax_gradguard._core.rows import Leaf, Rows
 from optax_gradguard._core.state import Action, GuardState
 from optax_gradguard._jax.devices import has_reduction_mark
-from optax_gradguard._jax.fences import hand_out
+from optax_gradguard._jax.fences import fence_factors
 from optax_gradguard._measure.bounds import Limit, check_limit, limit_at
 from optax_gradguard._measure.norms import combine_norms
 from optax_gradguard._text.escaping import list_paths
@@ -155,7 +155,7 @@ class Policy:
         factors = jnp.where(stopped, 0, factors)
         factors = jnp.where(actions == int(Action.SKIP_LEAF), _SKIPPED, factors)
         starts = tuple(leaf.first_row for leaf in found.rows.leaves if self.acts)
-        factors, traced_starts, skip_step, restart = hand_out(
+        factors, traced_starts, skip_step, restart = fence_factors(
             factors, starts, stopped & self.has_inner, restart
         )
         return Decision(

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optax_gradguard as gg
+from optax_gradguard._jax import reductions
 from optax_gradguard._measure import norms
 from tests.support import first_update
 
@@ -26,8 +27,8 @@ def reference(x, ord):
 
 @pytest.fixture(params=["one_cpu", "one_accelerator", "many_devices"])
 def either_path(request, monkeypatch):
-    monkeypatch.setattr(norms, "on_one_cpu", lambda: request.param == "one_cpu")
-    monkeypatch.setattr(norms, "on_one_device", lambda: request.param != "many_devices")
+    monkeypatch.setattr(reductions, "on_one_cpu", lambda: request.param == "one_cpu")
+    monkeypatch.setattr(reductions, "on_one_device", lambda: request.param != "many_devices")
     norms._row_norms.clear_cache()
     yield
     norms._row_norms.clear_cache()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from optax_gradguard._measure import reductions
+from optax_gradguard._jax import reductions
 from optax_gradguard.metrics import MetricsHistogram, compute_weight_stats
 from tests.support import import_nnx
 

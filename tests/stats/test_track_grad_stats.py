@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import optax_gradguard as gg
-from optax_gradguard._measure import reductions
+from optax_gradguard._jax import reductions
 from tests.support import assert_same_bits, import_nnx
 
 RNG = np.random.default_rng(0)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from optax_gradguard._core.paths import flatten_with_keys
 from optax_gradguard._core.rows import Leaf, Rows
 from optax_gradguard._core.stabilize_state import SnapshotMemory
-from optax_gradguard._jax.fences import hand_out
+from optax_gradguard._jax.fences import fence_factors
 from optax_gradguard._measure.movement import bounded
 from optax_gradguard._measure.norms import widen
 from optax_gradguard._transforms.stabilize.rollback import Course
@@ -34,7 +34,7 @@ def final_updates(
 ) -> Any:
     """Scales each row by its factor and zeroes what is not finite, or leads to a snapshot."""
     starts = tuple(leaf.first_row for leaf in asked.leaves)
-    factors, traced_starts, steers = hand_out(replicated(factors), starts, course.steers)
+    factors, traced_starts, steers = fence_factors(replicated(factors), starts, course.steers)
     snapshots = [dict(flatten_with_keys(x)) for x in rollback.snapshots] if rollback else []
     current = {leaf.keys: x for leaf, x in zip(asked.leaves, weights, strict=True)}
 

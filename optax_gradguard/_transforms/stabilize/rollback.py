@@ -19,8 +19,9 @@ from jax import lax
 from optax_gradguard._core.paths import flatten_with_keys, has_norm
 from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.stabilize_state import LossMemory, SnapshotMemory
-from optax_gradguard._jax.devices import AxisName, Shards, on_one_cpu
-from optax_gradguard._measure.norms import sum_in_place, widen
+from optax_gradguard._jax.devices import AxisName, Shards
+from optax_gradguard._jax.reductions import sum_in_place
+from optax_gradguard._measure.norms import widen
 from optax_gradguard._transforms.stabilize.loss_watch import WINDOW, WORST
 
 SKIPS_IN_A_ROW = 8
@@ -89,7 +90,7 @@ def with_slope(
             trusted = jnp.where(memory.trusted == 0, first[leaf.keys], second[leaf.keys])
             along = (now - trusted.astype(now.dtype)) * jnp.asarray(leaf.value, now.dtype)
             along = along.real.astype(jnp.float32)
-            parts.append((sum_in_place if on_one_cpu() else jnp.sum)(along, tuple(range(now.ndim))))
+            parts.append(sum_in_place(along, tuple(range(now.ndim))))
         return Shards(parts, [1] * len(parts), axis_name).sum(jnp.stack(parts)).sum()
 
     place = (memory.probe_step - 1) % _ROUND

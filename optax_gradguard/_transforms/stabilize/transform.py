@@ -19,7 +19,8 @@ from optax_gradguard._core.upgrading import HOW_TO_UPGRADE, is_outdated
 from optax_gradguard._jax import scopes
 from optax_gradguard._jax.devices import AxisName, device_mean
 from optax_gradguard._jax.recomputing import with_copier
-from optax_gradguard._measure.movement import LeafStep, is_large, measure_movement
+from optax_gradguard._jax.reductions import is_foldable
+from optax_gradguard._measure.movement import LeafStep, measure_movement
 from optax_gradguard._measure.norms import check_ord, row_norms
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._transforms import moments
@@ -141,7 +142,7 @@ def stabilize(
                 guard_state = _with_sound_moments(state, inner, rows, params)
 
         run_guard = functools.partial(guard.update, updates, guard_state, params, **extra_args)
-        if any(is_large(leaf.value, leaf.layers) for leaf in rows.leaves):
+        if any(is_foldable(leaf.value, leaf.layers) for leaf in rows.leaves):
             asked, guard_state, copy = with_copier(run_guard)
         else:
             (asked, guard_state), copy = run_guard(), lambda leaf: leaf
