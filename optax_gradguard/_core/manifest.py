@@ -24,6 +24,8 @@ from optax_gradguard._text.escaping import list_paths
 # The format version of each kind of state, where it is not 1.
 _VERSIONS = {"stabilize": 2}
 _TAG = b"ggrd"
+# In bytes. They hold the settings and the compressed paths of usual models, and the room doubles
+# for others. They set the shape of a stored array, so they must never change.
 _ROOM_WITHOUT_ROWS = 512
 _ROOM_PER_ROW = 32
 _KINDS_KNOWN_BY_FIELDS = ("track", "guard", "stats")

@@ -10,6 +10,7 @@ from jax import lax
 
 AxisName = Hashable | tuple[Hashable, ...]
 
+# As a sum, the rows take the square of their number in memory, so more than this are gathered.
 _MOST_ROWS_SUMMED = 256
 # What JAX calls the axis of a `pmap` that has no `axis_name`. No collective can join its devices.
 _UNNAMED = "_internal_pmap_axis_name"

@@ -44,7 +44,7 @@ class Call:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Branch:
+class Switch:
     """Runs the body whose index is the first operand. All of them get the same operands."""
 
     bodies: tuple[Body, ...]
@@ -143,4 +143,4 @@ class Loop:
         return lax.while_loop(proceeds, lambda carry: step(carry, [])[0], carry), []
 
 
-Nest = Call | Branch | Loop | Sharded
+Nest = Call | Switch | Loop | Sharded

@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from optax_gradguard._jax.jaxprs import Equation, jaxprs_in, opened, run_equation
-from optax_gradguard._jax.nests import Body, Branch, Call, Loop, Nest, Sharded
+from optax_gradguard._jax.nests import Body, Call, Loop, Nest, Sharded, Switch
 
 REF_ACCESS = "gradguard_ref_access"
 """The name of a call that reads or writes a copy of a reference, and counts as one operation."""
@@ -39,7 +39,7 @@ def _linear_solve(eqn: Equation) -> Call:
     return Call(Body(eqn.params["jaxprs"].solve, positions), has_own_derivative=True)
 
 
-def _cond(eqn: Equation) -> Branch | Call:
+def _cond(eqn: Equation) -> Switch | Call:
     bodies = tuple(Body(jaxpr, _operands(eqn, 1)) for jaxpr in eqn.params["branches"])
     if eqn.params.get("branches_platforms"):
         # The branches for other platforms may not even compile here.
@@ -51,7 +51,7 @@ def _cond(eqn: Equation) -> Branch | Call:
         with jax.ensure_compile_time_eval():
             return Call(bodies[int(lax.platform_dependent(**choices))])
     # The other branch of a runtime check only raises.
-    return Call(bodies[0]) if is_runtime_check(eqn) else Branch(bodies)
+    return Call(bodies[0]) if is_runtime_check(eqn) else Switch(bodies)
 
 
 def _scan(eqn: Equation) -> Loop:

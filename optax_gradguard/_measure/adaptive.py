@@ -26,7 +26,7 @@ _DEVIATIONS = 1.75
 _LARGEST_STEP = 2.0
 # The bound falls by this much for each unit that a norm is past the limit. With the default
 # headroom, a norm of a little over twice the limit is then clipped all the way to the usual range.
-_DISTRUST = 2.0
+_FALL_PER_EXCESS = 2.0
 # One observation says little, so a new level starts wide: the default limit is 18 times that norm.
 _FIRST_SPREAD = 0.85
 # After a stretch of nearly equal norms, as in full-batch training, an ordinary change still passes.
@@ -41,7 +41,7 @@ _PATIENCE_ON_THE_SAFE_SIDE = 5
 _FIRST_NORMS = 3
 # They were a spike only if the norm then drops by this factor at once. A healthy start may fall as
 # far, but by degrees, and Adam soon gets over a smaller spike.
-_CLIFF = math.log(60)
+_FALL_AFTER_SPIKE = math.log(60)
 # The norm must then stay down for this many steps, which a few easy batches seldom do.
 _STEPS_DOWN = 4
 # It must also have come to rest. One that still falls by this factor in a step is converging.
@@ -140,7 +140,7 @@ def log_bound(baseline: Baseline, log_norm: jax.Array, factor: jax.Array) -> jax
     # A spike clipped to the limit would still swell Adam's moments. So the further a norm is past
     # the limit, the nearer its bound comes to the usual range. That changes no verdict.
     excess = jnp.where(jnp.isfinite(log_norm), jnp.maximum(log_norm - limit, 0), 0)
-    bound = jnp.maximum(limit - _DISTRUST * excess, level + baseline.spread)
+    bound = jnp.maximum(limit - _FALL_PER_EXCESS * excess, level + baseline.spread)
     return jnp.where(baseline.seen > 0, bound, jnp.inf)
 
 
@@ -173,7 +173,7 @@ def learn(
     was_spike = is_usable & old.is_in_doubt & (run <= -_STEPS_DOWN) & at_rest
     # A level that is past doubt counts as resting on this many observations.
     trusted = _FIRST_NORMS + 2.0
-    seen = jnp.where((side < 0) & (offset > -_CLIFF), trusted, 0)
+    seen = jnp.where((side < 0) & (offset > -_FALL_AFTER_SPIKE), trusted, 0)
     seen = jnp.maximum(seen, old.seen + 1)
 
     # A spike counts as no more than a large ordinary step, and a run of them does not count.

@@ -10,6 +10,7 @@ import numpy as np
 
 from optax_gradguard._jax.devices import on_one_device
 
+# A stack is a copy. Up to this size that costs less than a reduction of the leaf's own.
 _SMALL_LEAF = 16_384
 # The time to compile a stack grows faster than its length.
 _MOST_STACKED = 64

@@ -68,7 +68,7 @@ class _Sums(NamedTuple):
     """NaN for moments that are not finite, and else Inf for such an update."""
 
 
-class _Layout(NamedTuple):
+class _Static(NamedTuple):
     """The static arguments of `measure_movement`."""
 
     layers: tuple[int | None, ...]
@@ -112,13 +112,13 @@ def measure_movement(
         return _from_sums(_Sums(*[0 * gradient_norms] * len(_Sums._fields)), gradient_norms)
     large = tuple(is_foldable(step.update, n) for step, n in zip(steps, layers, strict=True))
     steps = [x._replace(update=copy(x.update)) if large[i] else x for i, x in enumerate(steps)]
-    layout = _Layout(layers, gradient_norms.dtype, axis_name)
-    return _jitted(layout, large, steps, gradient_norms, count)
+    static = _Static(layers, gradient_norms.dtype, axis_name)
+    return _jitted(static, large, steps, gradient_norms, count)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _measure(
-    layout: _Layout,
+    static: _Static,
     large: tuple[bool, ...],
     steps: Sequence[LeafStep],
     gradient_norms: jax.Array,
@@ -127,7 +127,7 @@ def _measure(
     flat, structure = jax.tree.flatten(steps)
 
     def sum_rows(flat: Sequence[jax.Array]) -> jax.Array:
-        return _sum_rows(jax.tree.unflatten(structure, flat), layout, large)
+        return _sum_rows(jax.tree.unflatten(structure, flat), static, large)
 
     sums = _Sums(*after_all(with_auto_axes(sum_rows, flat), flat, count))
     return _from_sums(sums, gradient_norms)
@@ -137,9 +137,9 @@ _jitted = jax.jit(_measure, static_argnums=(0, 1))
 
 
 @_measure.defjvp
-def _measure_tangents(layout: _Layout, large: Any, primals: Any, tangents: Any) -> Any:
+def _measure_tangents(static: _Static, large: Any, primals: Any, tangents: Any) -> Any:
     """The fused sums are slow to differentiate, and a root has no derivative at zero."""
-    moved = _measure(layout, large, *primals)
+    moved = _measure(static, large, *primals)
 
     def dots(step: LeafStep, change: LeafStep, layers: int | None) -> jax.Array:
         (w, g, u), (dw, dg, du) = ([*map(widen, x[:3])] for x in (step, change))
@@ -147,21 +147,21 @@ def _measure_tangents(layout: _Layout, large: Any, primals: Any, tangents: Any) 
         w, g, u = map(bounded, (w, g, u))
 
         def dot(a: jax.Array, b: jax.Array) -> jax.Array:
-            product = jnp.real(a.astype(u.dtype).conj() * b.astype(u.dtype)).astype(layout.dtype)
+            product = jnp.real(a.astype(u.dtype).conj() * b.astype(u.dtype)).astype(static.dtype)
             return jnp.atleast_1d(jnp.sum(product, tuple(range(layers is not None, u.ndim))))
 
         return jnp.stack([dot(w, dw), dot(u, du), dot(g, dg), dot(g, du) + dot(u, dg)])
 
-    parts = jnp.concatenate([*map(dots, primals[0], tangents[0], layout.layers)], 1)
-    *halves, slopes = _shards(primals[0], layout).sum(parts)
+    parts = jnp.concatenate([*map(dots, primals[0], tangents[0], static.layers)], 1)
+    *halves, slopes = _shards(primals[0], static).sum(parts)
     norms = map(quotient, halves, moved[:3])
     zeros, no_flags = jnp.zeros_like(slopes), np.zeros(slopes.shape, jax.dtypes.float0)
     return moved, Movement._make([*norms, slopes, zeros, zeros, no_flags, no_flags])
 
 
-def _shards(steps: Sequence[LeafStep], layout: _Layout) -> Shards:
-    counts = [1 if n is None else n for n in layout.layers]
-    return Shards([step.update for step in steps], counts, layout.axis_name)
+def _shards(steps: Sequence[LeafStep], static: _Static) -> Shards:
+    counts = [1 if n is None else n for n in static.layers]
+    return Shards([step.update for step in steps], counts, static.axis_name)
 
 
 class _Member(NamedTuple):
@@ -178,24 +178,24 @@ class _Member(NamedTuple):
         return cls(step, step.update.size, step.update.shape, types)
 
 
-def _sum_rows(steps: Sequence[LeafStep], layout: _Layout, large: tuple[bool, ...]) -> jax.Array:
+def _sum_rows(steps: Sequence[LeafStep], static: _Static, large: tuple[bool, ...]) -> jax.Array:
     """The fields of `_Sums` along the first axis, and the rows along the second."""
     members: Any = [*map(_Member.of, steps)]
-    groups: Any = group_leaves(members, layout.layers)
+    groups: Any = group_leaves(members, static.layers)
     folded = {id(member) for member, is_folded in zip(members, large, strict=True) if is_folded}
     sums, previous = [], jnp.zeros((), jnp.float32)
     for group in groups:
         alike = [member.step for member in group.leaves]
         if id(group.leaves[0]) in folded:
-            sums.append(_sum_large(alike[0], len(group.rows), previous).astype(layout.dtype))
+            sums.append(_sum_large(alike[0], len(group.rows), previous).astype(static.dtype))
             previous = sums[-1][0, 1].astype(jnp.float32)
             continue
         step = jax.tree.map(lambda *x: jnp.stack(x), *alike) if len(alike) > 1 else alike[0]
-        sums.append(all_rows(_sum_elements(step, len(alike) > 1, group.by_row, layout.dtype)))
+        sums.append(all_rows(_sum_elements(step, len(alike) > 1, group.by_row, static.dtype)))
     order = np.argsort(np.concatenate([group.rows for group in groups]))
     packed = jnp.concatenate(sums)
     packed = packed if (np.diff(order) == 1).all() else packed[order]
-    return _shards(steps, layout).sum(packed.T)
+    return _shards(steps, static).sum(packed.T)
 
 
 def _terms(step: LeafStep, by_leaf: bool) -> _Sums:

@@ -20,7 +20,7 @@ from optax_gradguard._measure.norms import row_peaks
 _NARROW = 1e6
 # Clipped to just under the limit of a wide type, a gradient would still swamp Adam's moments for
 # tens of thousands of steps. With no better bound, it gets the one that most recipes clip to.
-_LAST_RESORT = 1.0
+_FALLBACK_BOUND = 1.0
 # Some optimizers square a difference of two gradients, which may be twice as large as either.
 _MARGIN = 0.5
 
@@ -30,7 +30,7 @@ class Overflow(NamedTuple):
 
     upper: jax.Array
     """The bounds, lowered below the norm of each row that has such a square."""
-    absurd: jax.Array
+    is_huge: jax.Array
     """The rows whose norm can be no level of a healthy run, so that nothing should learn it."""
 
 
@@ -45,8 +45,8 @@ def bound_overflow(
     narrow = limits < _NARROW
     limits = jnp.asarray(limits, norms.dtype)
 
-    absurd = jnp.isfinite(norms) & (norms > limits) & ~narrow
-    upper = jnp.where(absurd & (upper > limits), _LAST_RESORT, upper)
+    is_huge = jnp.isfinite(norms) & (norms > limits) & ~narrow
+    upper = jnp.where(is_huge & (upper > limits), _FALLBACK_BOUND, upper)
     if narrow.any():
 
         def is_narrow(leaf: Leaf) -> bool:
@@ -56,4 +56,4 @@ def bound_overflow(
         too_large = jnp.isfinite(norms) & (peaks > limits)
         safe = norms * _MARGIN * limits / jnp.where(too_large, peaks, 1)
         upper = jnp.where(too_large, jnp.minimum(upper, safe), upper)
-    return Overflow(upper, absurd)
+    return Overflow(upper, is_huge)

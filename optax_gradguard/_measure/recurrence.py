@@ -16,7 +16,7 @@ import jax.numpy as jnp
 _EARNED = 40
 # Random spikes on 1% of the steps get this far ahead of their cost about once in 30 million steps.
 # A level on 4% of the steps does so within 20 returns.
-_CONVINCING = 8 * _EARNED
+_CREDIT_TO_LEARN = 8 * _EARNED
 # A learned level is forgotten after this many steps without it.
 _MOST_CREDIT = 1000
 # One long burst earns much credit, so the level must also have come back this many times.
@@ -30,6 +30,7 @@ _NEAR = math.log(3.5)
 # The candidate moves toward each step near it, so it rests on about the last five.
 _RATE = 0.2
 
+# Room for `_MOST_CREDIT` and `_RETURNS`. States store them, so they must never change.
 _CREDIT_BITS, _RETURNS_BITS = 10, 4
 _CODES = 2 ** (_CREDIT_BITS + _RETURNS_BITS + 1)
 
@@ -89,7 +90,7 @@ def remember(
     credit = jnp.where(missed, challenged - jnp.where(offset > 0, _COST_ABOVE, _COST_BELOW), credit)
     credit = jnp.clip(credit, 0, _MOST_CREDIT)
 
-    most = jnp.where(old.is_learned | (credit >= _CONVINCING), _RETURNS, _RETURNS - 1)
+    most = jnp.where(old.is_learned | (credit >= _CREDIT_TO_LEARN), _RETURNS, _RETURNS - 1)
     returns = jnp.minimum(old.returns + (hit & ~old.present).astype(jnp.int32), most)
     level = jnp.where(hit, old.level + _RATE * offset, old.level)
 

@@ -9,7 +9,7 @@ from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.state import Verdict
 
 
-class Verdicts(NamedTuple):
+class VerdictMasks(NamedTuple):
     """A mask for each verdict. A row is in at most one."""
 
     exploding: jax.Array
@@ -24,9 +24,9 @@ class Verdicts(NamedTuple):
         return codes
 
 
-def judge(rows: Rows, norms: jax.Array, lower: jax.Array, upper: jax.Array) -> Verdicts:
+def judge(rows: Rows, norms: jax.Array, lower: jax.Array, upper: jax.Array) -> VerdictMasks:
     """Gives each row its verdict. Empty rows have none; where bounds cross, exploding wins."""
     nonfinite = ~jnp.isfinite(norms)
     judged = ~nonfinite & rows.nonempty()
     exploding = judged & (norms > upper)
-    return Verdicts(exploding, judged & ~exploding & (norms < lower), nonfinite)
+    return VerdictMasks(exploding, judged & ~exploding & (norms < lower), nonfinite)

@@ -18,7 +18,7 @@ from optax_gradguard._measure.bounds import Bound, Limit
 from optax_gradguard._transforms import moments
 from optax_gradguard._transforms.extra_args import check_loss, made_safe, unchecked
 from optax_gradguard._transforms.monitor import Describe, Inspection, Monitor
-from optax_gradguard._transforms.policy import Decision, Policy
+from optax_gradguard._transforms.policy import GuardDecision, Policy
 from optax_gradguard._transforms.skipping import Skips, update_with_skips
 from optax_gradguard._transforms.wrapping import Optimizer, as_transformation
 
@@ -159,7 +159,7 @@ def assemble_guard(
     def prepare(
         extra_args: dict[str, Any],
         found: Inspection,
-        decision: Decision,
+        decision: GuardDecision,
         bad_loss: jax.Array | None,
     ) -> tuple[dict[str, Any], Skips]:
         """Gives the extra arguments as `inner` gets them, and what may have to be skipped."""
@@ -197,7 +197,7 @@ def _no_interventions(width: int) -> Interventions:
 
 
 @jax.named_scope(scopes.RECORD)
-def _note(old: Interventions, decision: Decision, step: jax.Array) -> Interventions:
+def _note(old: Interventions, decision: GuardDecision, step: jax.Array) -> Interventions:
     skipped = decision.skip_step
     blamed = decision.actions > int(Action.CLIP)
     return Interventions(

@@ -32,9 +32,9 @@ from optax_gradguard._transforms.wrapping import as_transformation
 _CONDUCT = Conduct(on_exploding="skip_step", on_nonfinite="skip_step")
 # The old values are not stored, so a first change that is let in cannot be taken back. One of this
 # many times a leaf's size must be confirmed. A smaller one fades nearly as soon as the start does.
-_SUSPECT = 100
+_LARGEST_FIRST_CHANGE = 100
 # So many batches must agree on such a change. Each more is one that a healthy run loses.
-_WITNESSES = 2
+_CONFIRMING_BATCHES = 2
 
 
 class ModelGuard(NamedTuple):
@@ -129,9 +129,11 @@ class _ChangeMonitor(Monitor):
             # A leaf that starts at zero counts as if it held ones.
             elements = [math.prod(x.shape[x.layers is not None :]) for x in rows.leaves]
             least = np.repeat(np.sqrt(elements), [1 if n is None else n for n in rows.layers])
-            bound = _SUSPECT * jnp.maximum(sizes, least.astype(sizes.dtype))
+            bound = _LARGEST_FIRST_CHANGE * jnp.maximum(sizes, least.astype(sizes.dtype))
             adapts = Baseline(*found.baselines[1]).seen > 0
-            unsure = adapts & ((found.baseline.seen < _WITNESSES) | found.baseline.is_in_doubt)
+            unsure = adapts & (
+                (found.baseline.seen < _CONFIRMING_BATCHES) | found.baseline.is_in_doubt
+            )
             bound = jnp.minimum(found.upper, bound.astype(found.upper.dtype))
             upper = jnp.where(unsure, bound, found.upper)
             verdicts = judge(rows, found.norms, found.lower, upper)

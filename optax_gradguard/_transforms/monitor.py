@@ -25,7 +25,7 @@ from optax_gradguard._measure.adaptive import Baseline, Hindsight
 from optax_gradguard._measure.bounds import BASELINE_FIELDS, Bound, Side, require_ordered
 from optax_gradguard._measure.norms import check_ord, combine_norms, row_norms
 from optax_gradguard._measure.overflow import bound_overflow
-from optax_gradguard._measure.verdicts import Verdicts, judge
+from optax_gradguard._measure.verdicts import VerdictMasks, judge
 from optax_gradguard._transforms.rings import write_step
 
 State = TypeVar("State", TrackState, GuardState)
@@ -34,7 +34,7 @@ Describe = Callable[[Rows], dict[str, Any]]
 
 # A NaN in one leaf casts doubt on the norms of all the others. But a leaf that stays non-finite
 # must not keep the rest from ever learning a bound, so after this many such steps it is ignored.
-_CHRONIC = 25
+_NONFINITE_PATIENCE = 25
 
 
 class Inspection(NamedTuple):
@@ -44,7 +44,7 @@ class Inspection(NamedTuple):
     norms: jax.Array
     lower: jax.Array
     upper: jax.Array
-    verdicts: Verdicts
+    verdicts: VerdictMasks
     baselines: jax.Array
     """What the adaptive bounds would learn from this step."""
     baseline: Baseline
@@ -131,8 +131,10 @@ class Monitor:
             )
             learned = jnp.stack([below, above])
             if self.judges_overflow:
-                upper, absurd = bound_overflow(rows, norms, upper, self.axis_name, state.steps_seen)
-                learned = jnp.where(absurd[None, None], state.ledger.baselines, learned)
+                upper, is_huge = bound_overflow(
+                    rows, norms, upper, self.axis_name, state.steps_seen
+                )
+                learned = jnp.where(is_huge[None, None], state.ledger.baselines, learned)
             verdicts = judge(rows, norms, lower, upper)
             return Inspection(rows, norms, lower, upper, verdicts, learned, baseline, hindsight)
 
@@ -159,8 +161,8 @@ class Monitor:
         step = jnp.asarray(optax.safe_increment(state.steps_seen))
         global_norm = combine_norms(found.norms, self.ord)
         ledger, ring = state.ledger, state.ring
-        chronic = state.nonfinite_mask & (ledger.verdict_counts[2] >= _CHRONIC)
-        doubtful = spoiled | jnp.any(found.verdicts.nonfinite & ~chronic)
+        stays_nonfinite = state.nonfinite_mask & (ledger.verdict_counts[2] >= _NONFINITE_PATIENCE)
+        doubtful = spoiled | jnp.any(found.verdicts.nonfinite & ~stays_nonfinite)
         if bad_loss is not None:
             doubtful |= bad_loss
             global_norm = jnp.where(bad_loss, NONFINITE_LOSS, global_norm)

@@ -20,6 +20,7 @@ from optax_gradguard._transforms.moments import holds
 from optax_gradguard._transforms.monitor import Inspection, Monitor
 
 _ACTIONS = {action.name.lower(): action for action in Action}
+# The factor of a row whose state is held too. It rides with the others, as none is negative.
 _SKIPPED = -1.0
 # A level that keeps coming back may be all that a model has left to learn from, while its other
 # steps are near zero. So it is never scaled below this norm, half of what most recipes clip to.
@@ -32,7 +33,7 @@ _WHOLE_FALL = 20
 _SOLVED = 0.2
 
 
-class Decision(NamedTuple):
+class GuardDecision(NamedTuple):
     """What to do at one step."""
 
     actions: jax.Array
@@ -56,7 +57,7 @@ class Decision(NamedTuple):
         """Whether this leaf's rows are skipped on their own."""
         return self.factor(leaf) < 0
 
-    def overruled(self, failed: jax.Array) -> "Decision":
+    def overruled(self, failed: jax.Array) -> "GuardDecision":
         """The decision as it stands if the step is skipped after all, for a NaN from `inner`."""
         return self._replace(
             skip_step=self.skip_step | failed,
@@ -112,7 +113,9 @@ class Policy:
             max_global_norm=float(bound) if isinstance(bound, int | float) else None,
         )
 
-    def decide(self, found: Inspection, state: GuardState, bad_loss: jax.Array | None) -> Decision:
+    def decide(
+        self, found: Inspection, state: GuardState, bad_loss: jax.Array | None
+    ) -> GuardDecision:
         """Chooses each row's action and factor, given the state before the step."""
         norms, nonfinite, count = found.norms, found.verdicts.nonfinite, state.steps_seen
         masked = masked_rows(self.mask, found.rows)
@@ -124,14 +127,14 @@ class Policy:
             # No one leaf is at fault, and no other number can stand in for the loss.
             dropped |= bad_loss
         stopped = dropped | jnp.any(actions == int(Action.SKIP_STEP))
-        zeroed, starved = actions > int(Action.CLIP), np.False_
+        zeroed, was_idle = actions > int(Action.CLIP), np.False_
         if self.has_inner and self.possible & {Action.ZERO, Action.SKIP_LEAF}:
             # Prodigy and its like divide by their first gradient, which must not be made all zeros.
             is_first = state.interventions.total_skips == count
             stopped |= is_first & zeroed.any() & (zeroed | (norms == 0)).all()
             if holds(state.inner_state, optax.ScaleByBeliefState):
                 # ACProp divides by each leaf's own, so such a leaf starts again at its first.
-                starved = (state.interventions.idle_streaks == count) & ~is_first & ~zeroed
+                was_idle = (state.interventions.idle_streaks == count) & ~is_first & ~zeroed
 
         factors = jnp.where(actions == int(Action.CLIP), _shrink(norms, found.upper), 1)
         factors = jnp.where(actions > int(Action.CLIP), 0, factors)
@@ -145,7 +148,7 @@ class Policy:
             factors, globally_clipped = jnp.where(recurs, factors * scale, factors), scale < 1
             whole = combine_norms(norms, self.ord)
             solved = (usual > _WHOLE_FALL * whole) & (usual * whole < _SOLVED**2)
-            restart = ((found.hindsight.began_with_spike & masked & ~solved) | starved) & ~stopped
+            restart = ((found.hindsight.began_with_spike & masked & ~solved) | was_idle) & ~stopped
         if self.max_global_norm is not None:
             remaining = combine_norms(jnp.where(nonfinite, 0, norms * factors), 2)
             scale = _shrink(remaining, limit_at(self.max_global_norm, count, norms.dtype))
@@ -158,11 +161,11 @@ class Policy:
         factors, traced_starts, skip_step, restart = fence_factors(
             factors, starts, stopped & self.has_inner, restart
         )
-        return Decision(
+        return GuardDecision(
             actions, factors, traced_starts, skip_step, dropped, globally_clipped, restart
         )
 
-    def scale(self, rows: Rows, decision: Decision) -> Any:
+    def scale(self, rows: Rows, decision: GuardDecision) -> Any:
         """Applies the factors to a tree."""
         if not self.acts:
             return rows.tree

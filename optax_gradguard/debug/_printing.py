@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from optax_gradguard._jax.replay.source import Frame, short_name
 from optax_gradguard._text.escaping import printable
 
+# With these columns, lines of context and items to a list, an origin fits a screen of 24 lines.
 _WIDTH = 88
 _CONTEXT = 2
 MAX_LISTED = 4

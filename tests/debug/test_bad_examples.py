@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import optax_gradguard as gg
-from optax_gradguard.debug._examples.batch import Batch
+from optax_gradguard.debug._examples.batch import Examples
 from optax_gradguard.debug._examples.search import Search
 from tests.support import import_nnx
 
@@ -40,7 +40,7 @@ def norm_in_numpy(batch, w=W):
 
 def search(batch, norm=norm_in_numpy):
     """The search alone, on a gradient that needs no compilation."""
-    examples = Batch(batch, 0)
+    examples = Examples(batch, 0)
     return Search(examples, lambda arrays: norm(examples.rebuild(arrays))).run()
 
 

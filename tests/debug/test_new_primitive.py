@@ -15,7 +15,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, mlir
 
 import optax_gradguard as gg
-from optax_gradguard._jax.nests import Body, Branch, Call, Loop
+from optax_gradguard._jax.nests import Body, Call, Loop, Switch
 from optax_gradguard._jax.primitives import NESTS
 
 pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
@@ -53,7 +53,7 @@ thrice = made_up("thrice", lambda parts, x: lax.fori_loop(0, 3, lambda _, x: par
 
 ROWS = {
     "labelled": lambda eqn: Call(Body(eqn.params["parts"][0], [1])),
-    "either": lambda eqn: Branch(tuple(Body(part, [1]) for part in eqn.params["parts"])),
+    "either": lambda eqn: Switch(tuple(Body(part, [1]) for part in eqn.params["parts"])),
     "thrice": lambda eqn: Loop(Body(eqn.params["parts"][0], [0]), 0, 1, length=3),
 }
 USES = {

@@ -9,7 +9,7 @@ import jax
 
 from optax_gradguard._jax import scopes
 from optax_gradguard._jax.jaxprs import Equation, evaluate, run_equation, scopes_of, with_scope
-from optax_gradguard._jax.nests import Body, Branch, Call, Loop, Nest
+from optax_gradguard._jax.nests import Body, Call, Loop, Nest, Switch
 from optax_gradguard._jax.primitives import REF_ACCESS, nest_of
 from optax_gradguard._jax.replay.sites import Path
 from optax_gradguard._jax.replay.source import begins_in_our_code
@@ -48,7 +48,7 @@ class Op:
     @functools.cached_property
     def bodies(self) -> "tuple[Program, ...]":
         """The step of a loop, or the branches. A call that was left whole shows none."""
-        if isinstance(self.nest, Branch):
+        if isinstance(self.nest, Switch):
             return tuple(map(self.program_of, self.nest.bodies))
         return (self._step(self.loop),) if self.loop else ()
 

@@ -9,7 +9,7 @@ import jax
 from jax import lax
 
 from optax_gradguard._jax.jaxprs import Equation, at_source, evaluate
-from optax_gradguard._jax.nests import Branch, Loop, Sharded
+from optax_gradguard._jax.nests import Loop, Sharded, Switch
 from optax_gradguard._jax.primitives import equations, nest_of
 
 
@@ -49,7 +49,7 @@ class Rewriter:
                 _carrying(cells, functools.partial(body.run, operands, self.evaluate))
                 for body in nest.bodies
             ]
-            if isinstance(nest, Branch):
+            if isinstance(nest, Switch):
                 return _unload(cells, lax.switch(operands[0], runs, _values(cells)))
             call = named_call(runs[0], eqn.params.get("name", eqn.primitive.name))
             return _unload(cells, call(_values(cells)))

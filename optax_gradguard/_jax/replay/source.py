@@ -20,7 +20,7 @@ _FRAMEWORKS = ("flax", "equinox", "optax", "haiku", "jaxtyping", "chex")
 _PACKAGE = os.path.dirname(os.path.dirname(jaxprs.__file__))
 # The code that traces a user's function, or its equations anew. A stack is cut off there.
 _TRACERS = "_jax/jaxprs.py", "_jax/nests.py", "_jax/replay/", "debug/_calls/", "debug/_origins/"
-_THE_SEARCH = tuple(os.path.join(_PACKAGE, *part.split("/")) for part in _TRACERS)
+_TRACER_PATHS = tuple(os.path.join(_PACKAGE, *part.split("/")) for part in _TRACERS)
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/](([^\\/]+).*)")
 _JAX_FUNCTIONS = re.compile(r"[\\/]jax[\\/](.*[\\/])?(numpy|scipy|nn|random|ode|solves)\b")
 _MACHINERY = ("jax", "python")
@@ -50,7 +50,7 @@ def _calls(eqn: Equation) -> list[tuple[CodeType, int]]:
     def is_within_trace(call: tuple[CodeType, int]) -> bool:
         # JAX caches traces, so the frames beyond the start of this one may be another caller's.
         code = call[0]
-        return code.co_name not in _TRACING and not code.co_filename.startswith(_THE_SEARCH)
+        return code.co_name not in _TRACING and not code.co_filename.startswith(_TRACER_PATHS)
 
     traceback = eqn.source_info.traceback
     calls = zip(*traceback.raw_frames(), strict=True) if traceback else ()

@@ -15,7 +15,7 @@ Arrays = list[np.ndarray]
 """The leaves that hold examples, on the host, each with its examples on the first axis."""
 
 
-class Batch:
+class Examples:
     """Separates the leaves that hold examples from the rest, which are passed as they are.
 
     Attributes:

@@ -14,7 +14,7 @@ from optax_gradguard._measure.norms import combine_norms, row_norms
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard.debug._calls.arguments import plain_settings
 from optax_gradguard.debug._calls.loss import LossCall
-from optax_gradguard.debug._examples.batch import Arrays, Batch
+from optax_gradguard.debug._examples.batch import Arrays, Examples
 from optax_gradguard.debug._examples.search import NothingCalm, Search
 
 
@@ -67,7 +67,7 @@ def find_bad_examples(
         {5: inf, 2: 1001.0}
     """
     with plain_settings():
-        examples = Batch(batch, axis)
+        examples = Examples(batch, axis)
 
         # The examples come last, so that their arrays are the last of the call's.
         def with_leaves(params: Any, args: Sequence[Any], leaves: Sequence[Any]) -> Any:

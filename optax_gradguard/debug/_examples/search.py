@@ -8,11 +8,13 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from optax_gradguard.debug._examples.batch import Arrays, Batch
+from optax_gradguard.debug._examples.batch import Arrays, Examples
 
 Group = Sequence[int]
 
+# One ordinary example seldom makes a gradient this much larger. The manual promises the number.
 _SPIKE = 10.0
+# Several examples picked for their size can reach `_SPIKE` by chance, so together they need more.
 _JOINT_SPIKE = 30.0
 # Half a batch has up to 1.4 times the gradient of the whole, so a spike is this far above a pool.
 _ABOVE_POOL = 6.5
@@ -20,8 +22,11 @@ _ABOVE_POOL = 6.5
 _ABOVE_MISTAKES = 4.0
 # A ratio this large needs no second look.
 _BEYOND_CHANCE = 300.0
+# The gradient of fewer examples is too noisy to stand for the usual one. Small batches get less.
 _SMALLEST_POOL = 8
+# Each costs two gradients. These leave under 1% of the batch, which is seldom still spoiled.
 _MOST_HALVINGS = 7
+# Each costs a gradient. If so many all fail, the fault is hardly in the examples.
 _MOST_TRIED_ALONE = 64
 
 
@@ -42,7 +47,7 @@ class Search:
         measure: gives the norm of a batch's gradient, or `inf` if that or the loss is not finite.
     """
 
-    def __init__(self, batch: Batch, measure: Callable[[Arrays], float]) -> None:
+    def __init__(self, batch: Examples, measure: Callable[[Arrays], float]) -> None:
         self._batch, self._measure = batch, measure
         self._known: dict[tuple[tuple[int, ...], tuple[int, ...]], float] = {}
         self._noise: list[float] = []

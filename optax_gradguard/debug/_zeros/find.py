@@ -27,6 +27,7 @@ from optax_gradguard.debug._zeros.slopes import FLAT, Mask
 from optax_gradguard.debug._zeros.tape import Tape
 
 # A leaf with no larger element is checked for saturation, which seldom leaves exactly 0.
+# A larger bound would cost a replay for many healthy leaves.
 _FAINT = 1e-6
 
 
@@ -69,8 +70,8 @@ def find_zero_origin(
         if peaks := _faint_leaves(call):
             jaxpr = call.trace(call.loss, *call.arrays)
             with outside_mesh(), np.errstate(all="ignore"):
-                search = _Search(call, jaxpr, calling_frame())
-                found = {call.paths[i]: search.explain(i, peak) for i, peak in peaks.items()}
+                explainer = _Explainer(call, jaxpr, calling_frame())
+                found = {call.paths[i]: explainer.explain(i, peak) for i, peak in peaks.items()}
             origins.update({path: origin for path, origin in found.items() if origin})
         return origins
 
@@ -84,7 +85,7 @@ def _faint_leaves(call: LossCall) -> dict[int, float]:
     return {i: peak for i, peak in peaks.items() if peak < _FAINT}
 
 
-class _Search:
+class _Explainer:
     """One replay of the loss, which all its leaves share."""
 
     def __init__(self, call: LossCall, jaxpr: Any, caller: Frame) -> None:

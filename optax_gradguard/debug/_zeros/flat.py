@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._jax.nests import Branch
+from optax_gradguard._jax.nests import Switch
 from optax_gradguard._jax.primitives import (
     COMPARISONS,
     CUSTOM_RULES,
@@ -119,7 +119,7 @@ def has_none_here(end: End) -> str:
             "The leaf only affects a branch of this where or cond that is not taken, at any "
             "element. Check the condition or the mask, or try another batch."
         )
-    if isinstance(op.nest, Branch):
+    if isinstance(op.nest, Switch):
         return (
             "The leaf is only used in a branch of this cond that is not taken. Check the "
             "condition, or try another batch."
