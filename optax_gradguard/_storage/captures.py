@@ -23,7 +23,7 @@ ARRAY_KINDS = ("jax", "weak", "key", "numpy", "numpy_scalar")
 _NAME = re.compile(r"run(\d+)-capture(\d+)\.npz(\.partial)?")
 
 
-class Entry(NamedTuple):
+class SavedLeaf(NamedTuple):
     """One leaf of the arguments."""
 
     path: str
@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 class Capture(NamedTuple):
     """The arguments of one step, and why they were saved."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[SavedLeaf]
     reasons: Sequence[str]
     call: int | None = None
     """Which call it was, from 1. A compiled loop does not count them."""
@@ -168,5 +168,5 @@ def _decode(arrays: Any) -> Capture:
             value = types[leaf["type"]](leaf["value"])
         elif kind != "object":
             raise ValueError(f"{leaf['path']} is of the unknown kind {kind!r}")
-        entries.append(Entry(leaf["path"], kind, value, leaf["detail"]))
+        entries.append(SavedLeaf(leaf["path"], kind, value, leaf["detail"]))
     return Capture(entries, *(header[name] for name in Capture._fields[1:]))

@@ -8,7 +8,7 @@ from optax_gradguard._run.model.identity import Identity
 from optax_gradguard._storage.appending import LogFile, require_log
 from optax_gradguard._storage.encoding import fits_float32, header_line, record_line
 from optax_gradguard._storage.files import local_path
-from optax_gradguard.writers._writer import Batch, Writer
+from optax_gradguard.writers._writer import NewPart, Writer
 
 
 class JsonlWriter(Writer):
@@ -45,24 +45,24 @@ class JsonlWriter(Writer):
         self._dtypes: dict[int, str] = {}
         require_log(self.path)
 
-    def _write(self, batches: Sequence[Batch]) -> None:
+    def _write(self, parts: Sequence[NewPart]) -> None:
         self._file = self._file or LogFile(self.path)
         try:
-            self._file.append(line for batch in batches for line in self._lines(batch))
+            self._file.append(line for part in parts for line in self._lines(part))
         except BaseException:
             self._headers.clear()
             raise
 
-    def _lines(self, batch: Batch) -> Iterator[bytes]:
-        identity, history, _ = batch.item
-        if self._dtypes.get(batch.number) != "float64":
-            self._dtypes[batch.number] = "float32" if fits_float32(history) else "float64"
-        dtype = self._dtypes[batch.number]
+    def _lines(self, part: NewPart) -> Iterator[bytes]:
+        identity, history, _ = part.source
+        if self._dtypes.get(part.number) != "float64":
+            self._dtypes[part.number] = "float32" if fits_float32(history) else "float64"
+        dtype = self._dtypes[part.number]
         key, written = self._headers.get(identity, (len(self._headers), None))
         if (header := (history.paths, history.stacked, dtype)) != written:
             yield header_line(key, identity, history, dtype)
             self._headers[identity] = key, header
-        for entry in batch.news.entries:
+        for entry in part.news.entries:
             yield record_line(key, history, entry, dtype)
 
     def _close(self) -> None:

@@ -22,7 +22,7 @@ from optax_gradguard._run.views.logger_keys import (
 from optax_gradguard._signals import Shape, declared
 from optax_gradguard._storage.event_files import EventFolder, folder_address, require_tensorboard
 from optax_gradguard._storage.unwritten import NewStep, indices_with_norms
-from optax_gradguard.writers._writer import Batch, Item, Writer
+from optax_gradguard.writers._writer import NewPart, SourceData, Writer
 
 
 class TensorBoardWriter(Writer):
@@ -65,17 +65,17 @@ class TensorBoardWriter(Writer):
         # Fetched before the lock is taken: they may wait for a step whose stream needs it.
         return {k: x for k, x in values.items() if k not in histograms}, jax.device_get(histograms)
 
-    def _others_in(self, reading: Reading) -> dict[str, Any]:
+    def _histograms_in(self, reading: Reading) -> dict[str, Any]:
         kept, start = histograms_in(reading), subject_prefix(self._prefix, reading.history.signal)
         names = scalar_names(tuple(kept))
         return {f"{start}histogram/{names[path]}": x for path, x in kept.items()}
 
-    def _write(self, batches: Sequence[Batch]) -> None:
-        is_alone = len({batch.number for batch in batches}) == 1
-        for number, item, news in batches:
-            history, entries = item.history, news.entries
+    def _write(self, parts: Sequence[NewPart]) -> None:
+        is_alone = len({part.number for part in parts}) == 1
+        for number, source, news in parts:
+            history, entries = source.history, news.entries
             if number not in self._folders:
-                self._folders[number] = EventFolder(self._folder_for(item, is_alone))
+                self._folders[number] = EventFolder(self._folder_for(source, is_alone))
             folder, start = self._folders[number], subject_prefix(self._prefix, history.signal)
             if news.replaces_from is not None:
                 folder.hide_from(news.replaces_from)
@@ -90,12 +90,12 @@ class TensorBoardWriter(Writer):
                 )
                 folder.add(entry.step, [{"tag": k, "simple_value": x} for k, x in values.items()])
             # A state's own histograms stay the same until it measures again.
-            if item.others and (entries or indices_with_norms(history)):
-                histograms = [{"tag": k, "histo": _histogram(x)} for k, x in item.others.items()]
-                folder.add(int(history.steps[-1]), histograms)
+            if source.histograms and (entries or indices_with_norms(history)):
+                tagged = [{"tag": k, "histo": _histogram(x)} for k, x in source.histograms.items()]
+                folder.add(int(history.steps[-1]), tagged)
 
-    def _folder_for(self, item: Item, is_alone: bool) -> str:
-        name, member, _, is_main = item.identity
+    def _folder_for(self, source: SourceData, is_alone: bool) -> str:
+        name, member, _, is_main = source.identity
         taken = {folder.path for folder in self._folders.values()}
         if not member and (is_main or is_alone) and self.logdir not in taken:
             return self.logdir

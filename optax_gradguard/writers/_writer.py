@@ -23,21 +23,21 @@ from optax_gradguard.writers._scalars import (
 )
 
 
-class Item(NamedTuple):
+class SourceData(NamedTuple):
     """One source's part of a write."""
 
     identity: Identity
     history: History
-    others: Mapping[str, Any]
-    """Values of its newest step that are no numbers, such as histograms."""
+    histograms: Mapping[str, Any]
+    """Those of its newest step, by name."""
 
 
-class Batch(NamedTuple):
-    """What is new in an item."""
+class NewPart(NamedTuple):
+    """What is new in the data of a source."""
 
     number: int
     """The source's number in this writer."""
-    item: Item
+    source: SourceData
     news: News
 
 
@@ -46,7 +46,7 @@ class Writer(abc.ABC):
 
     def __init__(self) -> None:
         self._roster = Roster()
-        self._progress: dict[int, WrittenSoFar] = collections.defaultdict(WrittenSoFar)
+        self._written: dict[int, WrittenSoFar] = collections.defaultdict(WrittenSoFar)
         self._renamed: dict[tuple[Identity, tuple[str, ...]], Identity] = {}
         self._closed = False
         # A stream writes from JAX's threads.
@@ -67,10 +67,10 @@ class Writer(abc.ABC):
         """
         self._require_open()
         given = {name: value for name, value in scalars.items() if value is not None}
-        numbers, others = self._split(given)
+        numbers, histograms = self._split(given)
         numbers = checked_scalars(numbers)
         if isinstance(report_or_history, Report | History):
-            self._write_items([_item_of(report_or_history, numbers, others)])
+            self._write_sources([_data_of(report_or_history, numbers, histograms)])
             return
         if not (states := find_states(report_or_history)):
             raise TypeError(
@@ -81,7 +81,7 @@ class Writer(abc.ABC):
         readings, fetched = read_sources(states, numbers)
         if not readings[0].batch:
             refuse_shards(numbers)
-        self._write_readings(readings, {name: fetched[name] for name in numbers}, others)
+        self._write_readings(readings, {name: fetched[name] for name in numbers}, histograms)
 
     def close(self) -> None:
         """Finishes the log. Closing again does nothing."""
@@ -101,15 +101,15 @@ class Writer(abc.ABC):
         self.close()
 
     def _split(self, values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Takes out the values other than numbers that this kind of writer can write."""
+        """Takes out the histograms, if this kind of writer can write them."""
         return values, {}
 
-    def _others_in(self, reading: Reading) -> dict[str, Any]:
-        """Such values that a state holds itself."""
+    def _histograms_in(self, reading: Reading) -> dict[str, Any]:
+        """The histograms that a state holds itself."""
         return {}
 
     @abc.abstractmethod
-    def _write(self, batches: Sequence[Batch]) -> None: ...
+    def _write(self, parts: Sequence[NewPart]) -> None: ...
 
     @abc.abstractmethod
     def _close(self) -> None: ...
@@ -119,52 +119,52 @@ class Writer(abc.ABC):
             raise ValueError(f"This {type(self).__name__} is closed. Make a new one to go on.")
 
     def _write_readings(
-        self, readings: Sequence[Reading], numbers: Mapping[str, Any], others: Mapping[str, Any]
+        self, readings: Sequence[Reading], numbers: Mapping[str, Any], histograms: Mapping[str, Any]
     ) -> None:
-        items = []
+        sources = []
         for reading in readings:
-            history, own = reading.history, self._others_in(reading)
+            history, own = reading.history, self._histograms_in(reading)
             if reading.found is readings[0].found:
                 history = with_scalars(history, numbers, reading.batch, reading.member)
-                own |= others
+                own |= histograms
             identity = Identity(history.source, reading.member, history.signal, reading.is_main)
-            items.append(Item(identity, history, own))
-        self._write_items(items)
+            sources.append(SourceData(identity, history, own))
+        self._write_sources(sources)
 
-    def _write_items(self, items: Sequence[Item]) -> None:
+    def _write_sources(self, sources: Sequence[SourceData]) -> None:
         # Asked only now, as it starts the backend, which `jax.distributed.initialize` must precede.
         if jax.process_index() != 0:
             return
         with self._lock:
             self._require_open()
             try:
-                self._write([self._batch(item) for item in items])
+                self._write([self._new_part(source) for source in sources])
             except BaseException:
                 # Better to write a step twice on the next try than never.
-                for progress in self._progress.values():
-                    progress.forget()
+                for written in self._written.values():
+                    written.forget()
                 raise
 
-    def _batch(self, item: Item) -> Batch:
-        history, key = item.history, (item.identity, item.history.paths)
-        identity = self._renamed.get(key, item.identity)
+    def _new_part(self, source: SourceData) -> NewPart:
+        history, key = source.history, (source.identity, source.history.paths)
+        identity = self._renamed.get(key, source.identity)
         number = self._roster.number(identity, history.paths)
-        progress = self._progress[number]
-        if progress.paths not in (None, history.paths) and key not in self._renamed:
+        written = self._written[number]
+        if written.paths not in (None, history.paths) and key not in self._renamed:
             indices = indices_with_norms(history)
-            if indices and history.steps[indices[-1]] <= (progress.newest or 0):
+            if indices and history.steps[indices[-1]] <= (written.newest or 0):
                 # Other leaves at a step that is taken: a second optimizer under the same name.
                 name = f"{identity.name or ''}#{len(self._renamed) + 2}"
                 self._renamed[key] = identity._replace(name=name, is_main=False)
-                return self._batch(item)
-        return Batch(number, item._replace(identity=identity), progress.take(history))
+                return self._new_part(source)
+        return NewPart(number, source._replace(identity=identity), written.take(history))
 
 
-def _item_of(
-    given: Report | History, numbers: Mapping[str, Any], others: Mapping[str, Any]
-) -> Item:
+def _data_of(
+    given: Report | History, numbers: Mapping[str, Any], histograms: Mapping[str, Any]
+) -> SourceData:
     history = as_history(given) if isinstance(given, Report) else given
     identity = Identity(history.source, (), history.signal, is_main=history.source is None)
     refuse_shards(numbers)
-    require_a_step(history, others)
-    return Item(identity, with_scalars(history, jax.device_get(numbers)), others)
+    require_a_step(history, histograms)
+    return SourceData(identity, with_scalars(history, jax.device_get(numbers)), histograms)

@@ -13,7 +13,7 @@ from jax import lax
 
 import optax_gradguard as gg
 from optax_gradguard._jax.jaxprs import walk
-from optax_gradguard.debug._capture.faults import Check
+from optax_gradguard.debug._capture.faults import FaultCheck
 from tests.capture.steps import batches, loop, saved_steps, start, step_of, without_cpu_backend
 from tests.support import assert_same_bits, import_nnx
 
@@ -89,7 +89,7 @@ def test_a_vmap_outside_jit_donates_and_is_traced_once(tmp_path):
     for x in [[1.0, 1.0], [1.0, np.e], [1.0, -1.0]]:
         w = jax.vmap(captured)(w, jnp.array(x))
     np.testing.assert_allclose(gg.load_capture(tmp_path, (0.0, 0.0)), [1, -1], rtol=1e-6)
-    assert [len(form.offers) for _, form in captured._watcher._forms] == [1]
+    assert [len(layout.offers) for _, layout in captured._caller._layouts] == [1]
 
 
 @pytest.mark.sweep
@@ -275,7 +275,7 @@ def test_a_step_that_raises_after_it_has_returned_is_saved(tmp_path, monkeypatch
         def __array__(self, *_, **__):
             raise jax.errors.JaxRuntimeError("INTERNAL: CpuCallback error")
 
-    monkeypatch.setattr(Check, "codes", lambda *_: Failed())
+    monkeypatch.setattr(FaultCheck, "codes", lambda *_: Failed())
     gg.capture(lambda x: x, tmp_path)(jnp.float32(7))
     assert gg.load_capture(tmp_path, (0.0,)) == (7,)
 

@@ -272,7 +272,7 @@ def test_in_a_compiled_run_too_a_real_nan_is_saved_after_overflows(tmp_path):
 
 def test_no_arguments_go_to_the_host_after_the_limit(tmp_path):
     captured, sent = gg.capture(lambda _, x: (None, jnp.log(x)), tmp_path, limit=2), []
-    saver = captured._watcher.saver
+    saver = captured._caller.saver
     save = saver.save
     saver.save = lambda *args: sent.append(save(*args))
     lax.scan(captured, None, -jnp.ones(9))

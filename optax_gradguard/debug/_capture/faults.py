@@ -39,7 +39,7 @@ _WORDS = {
 }
 
 
-class Gauge(NamedTuple):
+class ScoredLeaf(NamedTuple):
     """A leaf that has a score."""
 
     position: int
@@ -55,7 +55,7 @@ class Gauge(NamedTuple):
 
 
 @jax.tree_util.register_static
-class Check:
+class FaultCheck:
     """Compares the results of a step with its arguments, for one structure of both.
 
     Attributes:
@@ -63,19 +63,21 @@ class Check:
         is_state: For each of those, whether it is the next value of an argument.
     """
 
-    def __init__(self, before: Sequence[Gauge], after: Sequence[Gauge], returned: int) -> None:
+    def __init__(
+        self, before: Sequence[ScoredLeaf], after: Sequence[ScoredLeaf], returned: int
+    ) -> None:
         """`returned` counts the leaves that are returned. The rest are the arguments once more."""
-        own = {gauge.position + returned: gauge for gauge in before}
+        own = {leaf.position + returned: leaf for leaf in before}
         sources = _match([x for x in after if x.position < returned], before)
         sources += [[own[x.position]] if x.position in own else [] for x in after[len(sources) :]]
         self.results = after
         self.is_state = np.array([bool(x) for x in sources], bool)
-        self._arguments = sorted({gauge for group in sources for gauge in group})
+        self._arguments = sorted({leaf for group in sources for leaf in group})
         # For each result, its arguments, counted from 1 and padded with 0.
-        slots = {gauge: i + 1 for i, gauge in enumerate(self._arguments)}
+        slots = {leaf: i + 1 for i, leaf in enumerate(self._arguments)}
         self._slots = np.zeros((len(after), max([1, *map(len, sources)])), np.int32)
         for row, group in zip(self._slots, sources, strict=True):
-            row[: len(group)] = [slots[gauge] for gauge in group]
+            row[: len(group)] = [slots[leaf] for leaf in group]
         self._codes = jax.jit(self._compare)
 
     def operands(self, before: Sequence[Any], after: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -102,13 +104,13 @@ class Check:
         """
         state, metrics = set(), set()
         for row in np.flatnonzero(codes & (NEW | _TRAITS)).tolist():
-            gauge, code = self.results[row], int(codes[row]) & ~HELD
-            if gauge.measure != VALUES:
-                state.add((gauge.measure, gauge.keys, code))
-            elif code & NEW and self.is_state[row] and gauge.shape:
+            leaf, code = self.results[row], int(codes[row]) & ~HELD
+            if leaf.measure != VALUES:
+                state.add((leaf.measure, leaf.keys, code))
+            elif code & NEW and self.is_state[row] and leaf.shape:
                 state.add(code)
             elif code & NEW:
-                metrics.add((gauge.keys, code))
+                metrics.add((leaf.keys, code))
         return frozenset((frozenset(state), metric) for metric in metrics or [None])
 
     def words(self, row: int, name: str) -> str:
@@ -122,8 +124,8 @@ class Check:
         # A plain sum is much faster on a CPU, and is finite only if all of its terms are.
         sums = [
             jnp.sum(_real(x)).astype(jnp.float32)
-            for gauge, (x, *_) in zip(self.results, new, strict=True)
-            if gauge.measure == VALUES
+            for leaf, (x, *_) in zip(self.results, new, strict=True)
+            if leaf.measure == VALUES
         ]
         return lax.cond(
             jnp.isfinite(sum(sums, jnp.float32(0))),
@@ -136,17 +138,17 @@ class Check:
     def _compare_scores(
         self, old: list[Any], new: list[Any], only_counts: bool = False, apart: bool = False
     ) -> jax.Array:
-        gauges, values = [*self._arguments, *self.results], [*old, *new]
+        scored, values = [*self._arguments, *self.results], [*old, *new]
         # Small arrays of one type are scored together, or a GPU would run a kernel for each.
         groups = collections.defaultdict(list)
-        for i, (gauge, operands) in enumerate(zip(gauges, values, strict=True)):
-            if not (only_counts and gauge.measure == VALUES):
-                is_stacked = on_one_device() and math.prod(gauge.shape) <= _LARGEST_STACKED
-                groups[(gauge.measure, *map(jax.typeof, operands)) if is_stacked else i].append(i)
+        for i, (leaf, operands) in enumerate(zip(scored, values, strict=True)):
+            if not (only_counts and leaf.measure == VALUES):
+                is_stacked = on_one_device() and math.prod(leaf.shape) <= _LARGEST_STACKED
+                groups[(leaf.measure, *map(jax.typeof, operands)) if is_stacked else i].append(i)
         # Slot 0 holds a score of zero, for whatever has no score of its own.
-        parts, slots = [np.zeros((1, 2), np.uint32)], np.zeros(1 + len(gauges), np.int32)
+        parts, slots = [np.zeros((1, 2), np.uint32)], np.zeros(1 + len(scored), np.int32)
         for group in groups.values():
-            part = _scores(gauges[group[0]].measure, [values[i] for i in group])
+            part = _scores(scored[group[0]].measure, [values[i] for i in group])
             parts.append(jax.device_put(part, jax.local_devices()[0]) if apart else part)
         order = [1 + i for group in groups.values() for i in group]
         slots[order] = 1 + np.arange(len(order))
@@ -158,7 +160,7 @@ class Check:
         return (_bit(NEW, after > before) + _bit(HELD, before > 0) + traits).astype(jnp.uint8)
 
 
-def gauges_of(structure: Any, leaves: Sequence[Any]) -> list[Gauge]:
+def scored_leaves(structure: Any, leaves: Sequence[Any]) -> list[ScoredLeaf]:
     """The leaves of a tree that have a score. Of our own records, only the counts do."""
     stand_ins = [
         jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else object() for x in leaves
@@ -167,39 +169,39 @@ def gauges_of(structure: Any, leaves: Sequence[Any]) -> list[Gauge]:
     paths = keys_as_in_states(tree)
     position = {id(x): i for i, x in enumerate(stand_ins)}
     wrapped_field: dict[Keys, str | None] = {}
-    counts: dict[int, Gauge] = {}
+    counts: dict[int, ScoredLeaf] = {}
     for found in find_states(tree):
         for kind, state in found.arrays().items():
             place = paths[position[id(state.manifest)]][:-1]
             wrapped_field[place] = KINDS[kind].wraps
             for measure, *arrays in _counts(state):
                 i, *clues = (position[id(x)] for x in arrays)
-                counts[i] = Gauge(i, measure, place, arrays[0].shape, tuple(clues))
+                counts[i] = ScoredLeaf(i, measure, place, arrays[0].shape, tuple(clues))
 
-    gauges = []
+    scored = []
     for i, (keys, leaf) in enumerate(zip(paths, leaves, strict=True)):
         is_record = any(
             keys[:n] in wrapped_field and _name(key) != wrapped_field[keys[:n]]
             for n, key in enumerate(keys)
         )
         if i in counts:
-            gauges.append(counts[i])
+            scored.append(counts[i])
         elif keys and _name(keys[-1]) == "total_notfinite":  # That of `optax.apply_if_finite`.
-            gauges.append(Gauge(i, SKIPS, keys[:-1], np.shape(leaf)))
+            scored.append(ScoredLeaf(i, SKIPS, keys[:-1], np.shape(leaf)))
         elif (
             not is_record and (is_array(leaf) or type(leaf) in (float, complex)) and has_norm(leaf)
         ):
-            gauges.append(Gauge(i, VALUES, keys, np.shape(leaf)))
-    return _without_moments(gauges)
+            scored.append(ScoredLeaf(i, VALUES, keys, np.shape(leaf)))
+    return _without_moments(scored)
 
 
-def _without_moments(gauges: list[Gauge]) -> list[Gauge]:
+def _without_moments(scored: list[ScoredLeaf]) -> list[ScoredLeaf]:
     """Leaves out the moments inside `stabilize`, which reads them all and counts the bad ones."""
-    places = [gauge.keys for gauge in gauges if gauge.measure == UPDATES]
-    arrays = [gauge for gauge in gauges if gauge.measure == VALUES and gauge.keys]
+    places = [leaf.keys for leaf in scored if leaf.measure == UPDATES]
+    arrays = [leaf for leaf in scored if leaf.measure == VALUES and leaf.keys]
     inside = {x for x in arrays if any(x.keys[: len(place)] == place for place in places)}
     params = {(x.keys[-1], x.shape) for x in arrays if x not in inside}
-    return [x for x in gauges if x not in inside or (x.keys[-1], x.shape) not in params]
+    return [x for x in scored if x not in inside or (x.keys[-1], x.shape) not in params]
 
 
 def _counts(state: Any) -> list[tuple[Any, ...]]:
@@ -224,7 +226,7 @@ def _real(x: Any) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _scores(measure: str, operands: list[tuple[Any, ...]]) -> jax.Array:
-    """The score and the traits of each of several gauges that have one type."""
+    """The score and the traits of each of several leaves that have one type."""
     x, *clues = (
         jnp.stack([jnp.asarray(settled(x)) for x in xs]) for xs in zip(*operands, strict=True)
     )
@@ -266,7 +268,9 @@ def _name(key: str) -> str:
     return key.strip(".[]'")
 
 
-def _match(results: Sequence[Gauge], arguments: Sequence[Gauge]) -> list[list[Gauge]]:
+def _match(
+    results: Sequence[ScoredLeaf], arguments: Sequence[ScoredLeaf]
+) -> list[list[ScoredLeaf]]:
     """For each result, the arguments whose next value it may be.
 
     They have its shape, and the longest run of its names at the end of their paths. Among equals
@@ -274,24 +278,24 @@ def _match(results: Sequence[Gauge], arguments: Sequence[Gauge]) -> list[list[Ga
     arguments, as with a loss beside a best loss, any of them may be the one.
     """
 
-    def endings(gauge: Gauge) -> list[Any]:
-        names = tuple(name for name in map(_name, gauge.keys) if not name.isdigit())
+    def endings(leaf: ScoredLeaf) -> list[Any]:
+        names = tuple(name for name in map(_name, leaf.keys) if not name.isdigit())
         tails = [names[i:] for i in range(len(names))]
-        if not names or gauge.measure != VALUES:
+        if not names or leaf.measure != VALUES:
             tails.append(())
-        return [(gauge.measure, gauge.shape, tail) for tail in tails]
+        return [(leaf.measure, leaf.shape, tail) for tail in tails]
 
     offered, wanted = collections.defaultdict(list), collections.defaultdict(list)
-    for gauge in arguments:
-        for ending in endings(gauge):
-            offered[ending].append(gauge)
-    for gauge in results:
-        wanted[next((x for x in endings(gauge) if x in offered), None)].append(gauge)
+    for leaf in arguments:
+        for ending in endings(leaf):
+            offered[ending].append(leaf)
+    for leaf in results:
+        wanted[next((x for x in endings(leaf) if x in offered), None)].append(leaf)
 
-    sources: dict[Gauge, list[Gauge]] = {}
+    sources: dict[ScoredLeaf, list[ScoredLeaf]] = {}
     for ending, group in wanted.items():
         # The params' `w` is the argument that is called just that, and not the moments' `mu.w`.
         candidates = sorted(offered.get(ending, []), key=lambda x: len(endings(x)))
-        for i, gauge in enumerate(group):
-            sources[gauge] = candidates[i : i + 1] if len(group) <= len(candidates) else candidates
-    return [sources[gauge] for gauge in results]
+        for i, leaf in enumerate(group):
+            sources[leaf] = candidates[i : i + 1] if len(group) <= len(candidates) else candidates
+    return [sources[leaf] for leaf in results]

@@ -11,10 +11,10 @@ import jax
 
 # How late the last step of a loop may be saved. Much less would take time from the loop.
 _POLL_SECONDS = 0.05
-_ALL: "weakref.WeakSet[Pending]" = weakref.WeakSet()
+_ALL: "weakref.WeakSet[PendingSteps]" = weakref.WeakSet()
 
 
-class Pending:
+class PendingSteps:
     """Hands each step's codes to a function once they are ready, in the order of the steps."""
 
     def __init__(self) -> None:

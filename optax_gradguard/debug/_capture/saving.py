@@ -11,7 +11,7 @@ import numpy as np
 from optax_gradguard._jax.callbacks import warn_and_go_on
 from optax_gradguard._storage.captures import Capture, CaptureFiles
 from optax_gradguard._text.escaping import printable
-from optax_gradguard.debug._capture.faults import HELD, NEW, SKIPS, UPDATES, VALUES, Check
+from optax_gradguard.debug._capture.faults import HELD, NEW, SKIPS, UPDATES, VALUES, FaultCheck
 
 # Each try copies all arguments to the host, which would slow a run on a full disk for good.
 _MOST_FAILED_SAVES = 10
@@ -19,7 +19,7 @@ _MOST_FAILED_SAVES = 10
 _MOST_OVER_LIMIT = 10
 
 
-class Saved(NamedTuple):
+class SavedCall(NamedTuple):
     """What is remembered of one file."""
 
     call: Any
@@ -44,7 +44,7 @@ class Saver:
 
     def __init__(self, directory: Path, limit: int) -> None:
         self.files, self.limit = CaptureFiles(directory), limit
-        self.saved: list[Saved] = []
+        self.saved: list[SavedCall] = []
         self.first_failure: str | None = None
         self.why_unwatched: str | None = None
         self._failures = 0
@@ -60,7 +60,7 @@ class Saver:
         repeats = [i for i, x in enumerate(self.saved) if x.is_repeat and count >= self.limit]
         return repeats[-1] if repeats else min(count, self.limit + _MOST_OVER_LIMIT - 1)
 
-    def faults(self, check: Check, codes: np.ndarray, member: Any = ()) -> list[int]:
+    def faults(self, check: FaultCheck, codes: np.ndarray, member: Any = ()) -> list[int]:
         """The results that are at fault, leaving out what only follows from an earlier fault.
 
         Once a step has left a NaN in the params, every later loss and gradient is NaN too.
@@ -96,7 +96,7 @@ class Saver:
                     message = f"capture could not save a failed step, and trains on ({cause})."
                     warn_and_go_on(message + then)
             else:
-                self.saved[index : index + 1] = [Saved(call, is_harm, kinds <= self._kinds)]
+                self.saved[index : index + 1] = [SavedCall(call, is_harm, kinds <= self._kinds)]
                 self._kinds |= kinds
 
     @contextlib.contextmanager

@@ -21,10 +21,10 @@ from optax_gradguard._storage.captures import Capture, find_capture, read_captur
 from optax_gradguard._storage.files import local_path
 from optax_gradguard._text.escaping import printable
 from optax_gradguard.debug._calls.arguments import argument_names
-from optax_gradguard.debug._capture.arguments import restore, unflatten_tied
+from optax_gradguard.debug._capture.calling import ERROR_REASON, StepCaller
+from optax_gradguard.debug._capture.leaves import restore, unflatten_tied
 from optax_gradguard.debug._capture.pending import settle_all
 from optax_gradguard.debug._capture.saving import Saver, summarise
-from optax_gradguard.debug._capture.watching import RAISED, Watcher
 from optax_gradguard.debug._origins.hints import BAD_INPUT, FROM_OUTSIDE
 from optax_gradguard.debug._origins.origin import NanOrigin
 from optax_gradguard.debug._origins.step import find_step_origin
@@ -39,23 +39,23 @@ class CapturedStep(Generic[_P, _R]):
     def __init__(self, step_fn: Callable[_P, _R], saver: Saver) -> None:
         # Its signature lets `jax.jit` find `static_argnames` and `donate_argnames`.
         functools.update_wrapper(self, step_fn, updated=())
-        self._watcher = Watcher(step_fn, saver)
+        self._caller = StepCaller(step_fn, saver)
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return self._watcher.call(args, kwargs)
+        return self._caller.call(args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """Takes `self` as a method does, if the step would."""
-        step_fn = self._watcher.step_fn
+        step_fn = self._caller.step_fn
         binds = hasattr(type(step_fn), "__get__") and not inspect.ismethod(step_fn)
         return types.MethodType(self, instance) if binds and instance is not None else self
 
     @property
     def paths(self) -> tuple[Path, ...]:
         """The files that this wrapper has saved, in order. It waits for running steps."""
-        self._watcher.pending.settle()
+        self._caller.pending.settle()
         wait_for_calls()
-        return tuple(self._watcher.saver.files.paths)
+        return tuple(self._caller.saver.files.paths)
 
     def explain(self, index: int = 0) -> NanOrigin | None:
         """Runs `find_step_origin` on a step that this wrapper has saved.
@@ -72,7 +72,7 @@ class CapturedStep(Generic[_P, _R]):
             IndexError: If there are captures, but none with this `index`.
         """
         index = check_count(index, "index", least=0)
-        paths, saver = self.paths, self._watcher.saver
+        paths, saver = self.paths, self._caller.saver
         if not paths and saver.first_failure:
             return _NoOrigin(f"A step failed, but could not be saved ({saver.first_failure}).")
         if not paths and saver.why_unwatched:
@@ -85,16 +85,16 @@ class CapturedStep(Generic[_P, _R]):
                 f"`index` must be below {len(paths)}, the captures so far; got {index}."
             )
 
-        saved, (template, form) = read_capture(paths[index]), saver.saved[index].call
+        saved, (argument_types, layout) = read_capture(paths[index]), saver.saved[index].call
         file = short_name(str(paths[index]))
         what = f"{_which_step(saved)} was saved as {file} for {summarise(saved.reasons)}."
         if jax.process_count() > 1:
             return _NoOrigin(f"{what} {_IN_ONE_PROCESS}")
-        like = unflatten_tied(form.structure, template.like, form.ties)
+        like = unflatten_tied(layout.structure, argument_types.like, layout.ties)
         args = restore(saved, like, str(paths[index]))
-        has_raised = saved.reasons[0].startswith(RAISED)
+        has_raised = saved.reasons[0].startswith(ERROR_REASON)
         try:
-            origin = _find_origin(self._watcher.step_fn, args, form.has_keywords)
+            origin = _find_origin(self._caller.step_fn, args, layout.has_keywords)
         except Exception as error:
             if isinstance(error, NameError) and "unbound axis name" in str(error):
                 return _NoOrigin(f"{what} {_NEEDS_THE_OTHERS}")
@@ -117,7 +117,7 @@ class CapturedStep(Generic[_P, _R]):
         return dataclasses.replace(origin, member=member, hint=f"{hint} {what}")
 
     def _why_nothing(self) -> str:
-        if not self._watcher.calls:
+        if not self._caller.calls:
             return "There is no capture to explain: the function from `capture` was never called."
         if jax.process_index():
             return "There is no capture to explain here. The mesh's first device saves for all."

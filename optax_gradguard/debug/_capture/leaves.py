@@ -12,22 +12,22 @@ from jax.sharding import NamedSharding
 from optax_gradguard._core.leaves import is_array, is_key, is_variable
 from optax_gradguard._core.paths import flatten_with_keys
 from optax_gradguard._jax.primitives import is_ref
-from optax_gradguard._storage.captures import ARRAY_KINDS, Capture, Entry
+from optax_gradguard._storage.captures import ARRAY_KINDS, Capture, SavedLeaf
 from optax_gradguard._text.escaping import printable
 
 _PYTHON = (bool, int, float, complex, str)
 
 
-class Template(NamedTuple):
+class ArgumentTypes(NamedTuple):
     """The arguments of a call, without their arrays."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[SavedLeaf]
     """Those of arrays have no value yet."""
     like: Sequence[Any]
     """For an array its shape, dtype and sharding. Any other leaf is itself."""
 
     @classmethod
-    def of(cls, paths: Sequence[str], leaves: Sequence[Any]) -> "Template":
+    def of(cls, paths: Sequence[str], leaves: Sequence[Any]) -> "ArgumentTypes":
         entries = [*map(_entry, paths, leaves)]
         like = [
             _type_of(x) if entry.kind in ARRAY_KINDS else x
@@ -35,7 +35,7 @@ class Template(NamedTuple):
         ]
         return cls(entries, like)
 
-    def filled(self, arrays: Sequence[Any]) -> list[Entry]:
+    def filled(self, arrays: Sequence[Any]) -> list[SavedLeaf]:
         """The entries, given the arrays in the form of `plain_arrays`."""
         rest = iter(arrays)
         return [
@@ -83,16 +83,16 @@ def restore(capture: Capture, like: Any, name: str) -> Any:
     return unflatten_tied(jax.tree.structure(like), leaves, ties_of(like))
 
 
-def _entry(path: str, leaf: Any) -> Entry:
+def _entry(path: str, leaf: Any) -> SavedLeaf:
     if type(leaf) in _PYTHON:
-        return Entry(path, "python", leaf)
+        return SavedLeaf(path, "python", leaf)
     if not is_array(leaf):
-        return Entry(path, "object", None, type(leaf).__name__)
+        return SavedLeaf(path, "object", None, type(leaf).__name__)
     if is_key(leaf):
-        return Entry(path, "key", None, str(jax.random.key_impl(leaf)))
+        return SavedLeaf(path, "key", None, str(jax.random.key_impl(leaf)))
     if isinstance(leaf, jax.Array):
-        return Entry(path, "weak" if jax.typeof(leaf).weak_type else "jax", None)
-    return Entry(path, "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar", None)
+        return SavedLeaf(path, "weak" if jax.typeof(leaf).weak_type else "jax", None)
+    return SavedLeaf(path, "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar", None)
 
 
 def _type_of(x: Any) -> jax.ShapeDtypeStruct:
@@ -108,13 +108,13 @@ def _has_shape(leaf: Any) -> bool:
     return is_array(leaf) or is_ref(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-def _saved_type(entry: Entry) -> Any:
+def _saved_type(entry: SavedLeaf) -> Any:
     if entry.kind != "key":
         return entry.value
     return jax.eval_shape(lambda x: jax.random.wrap_key_data(x, impl=entry.detail), entry.value)
 
 
-def _fits(entry: Entry, like: Any) -> bool:
+def _fits(entry: SavedLeaf, like: Any) -> bool:
     is_number = type(like) in (bool, int, float, complex)
     if entry.kind == "object":
         return not (_has_shape(like) or is_number)
@@ -136,7 +136,7 @@ def _fits(entry: Entry, like: Any) -> bool:
     return like.shape == saved.shape and str(dtype) in map(str, dtypes)
 
 
-def _describe(entry: Entry | None) -> str:
+def _describe(entry: SavedLeaf | None) -> str:
     if entry is None:
         return "nothing"
     if entry.kind in ARRAY_KINDS:
@@ -152,7 +152,7 @@ def _describe_like(given: dict[str, Any], path: str) -> str:
     return f"{like.dtype}{list(like.shape)}" if _has_shape(like) else f"a {type(like).__name__}"
 
 
-def _value(entry: Entry, like: Any) -> Any:
+def _value(entry: SavedLeaf, like: Any) -> Any:
     value = entry.value
     if entry.kind == "object":
         return like

@@ -18,11 +18,11 @@ from optax_gradguard._jax.jits import donations_of_plain_jit, is_filter_jit
 from optax_gradguard._jax.offloading import copies_of, is_offloaded
 from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard.debug._calls.arguments import argument_names
-from optax_gradguard.debug._capture.arguments import ties_of
-from optax_gradguard.debug._capture.faults import Check, gauges_of
+from optax_gradguard.debug._capture.faults import FaultCheck, scored_leaves
+from optax_gradguard.debug._capture.leaves import ties_of
 
 
-class Form:
+class ArgumentLayout:
     """One structure of arguments. Any keyword arguments are a dict at its end.
 
     Attributes:
@@ -36,7 +36,7 @@ class Form:
         self.refs = [i for i, x in enumerate(leaves) if is_ref(x)]
         self.is_traced = any(map(is_traced, leaves))
         self.is_changed_in_place: bool | None = None
-        self.checks: list[tuple[Any, Check]] = []
+        self.checks: list[tuple[Any, FaultCheck]] = []
         self.offers: list[tuple[Any, Callable[..., Any]]] = []
         self._names = [*argument_names(step_fn, len(tree) - has_keywords), "kwargs"]
         self._arrays = [
@@ -134,15 +134,15 @@ class Form:
         has_variables = any(map(is_nnx, jax.tree.leaves(tree, is_leaf=is_nnx)))
         return bool(self.refs) or has_variables or [*map(id, now)] != [*map(id, leaves)]
 
-    def check(self, kept: list[Any], structure: Any, after: list[Any]) -> Check:
+    def check(self, kept: list[Any], structure: Any, after: list[Any]) -> FaultCheck:
         returned, again = structure.children()
-        results = gauges_of(structure, after)
+        results = scored_leaves(structure, after)
         if again != self.structure:
             # Arguments whose structure the step has changed are matched by name.
-            return Check(gauges_of(self.structure, kept), results, len(after))
-        return Check(gauges_of(self.structure, kept), results, returned.num_leaves)
+            return FaultCheck(scored_leaves(self.structure, kept), results, len(after))
+        return FaultCheck(scored_leaves(self.structure, kept), results, returned.num_leaves)
 
-    def reasons(self, check: Check, rows: Sequence[int]) -> list[str]:
+    def reasons(self, check: FaultCheck, rows: Sequence[int]) -> list[str]:
         def name(keys: Sequence[str]) -> str:
             if keys[0] == "[0]":
                 return "result" + "".join(keys[1:])

@@ -1,4 +1,4 @@
-"""Watching the calls of a step: from a Python loop, or inside a compiled one."""
+"""Calling a step and checking it: from a Python loop, or inside a compiled one."""
 
 import functools
 import re
@@ -15,13 +15,13 @@ from optax_gradguard._jax.callbacks import after_everywhere, offer_to_host
 from optax_gradguard._jax.offloading import is_offloaded
 from optax_gradguard._jax.primitives import is_ref
 from optax_gradguard._storage.captures import Capture
-from optax_gradguard.debug._capture.arguments import Template, plain_arrays
-from optax_gradguard.debug._capture.faults import NEW, Check
-from optax_gradguard.debug._capture.form import Form, is_traced
-from optax_gradguard.debug._capture.pending import Pending
+from optax_gradguard.debug._capture.faults import NEW, FaultCheck
+from optax_gradguard.debug._capture.layout import ArgumentLayout, is_traced
+from optax_gradguard.debug._capture.leaves import ArgumentTypes, plain_arrays
+from optax_gradguard.debug._capture.pending import PendingSteps
 from optax_gradguard.debug._capture.saving import Saver
 
-RAISED = "an error"
+ERROR_REASON = "an error"
 # Enough for batches of many lengths. An entry that is dropped costs one more compile.
 _MOST_REMEMBERED = 32
 
@@ -30,18 +30,18 @@ class _Call(NamedTuple):
     """One call of the step."""
 
     number: int
-    form: Form
+    layout: ArgumentLayout
     leaves: list[Any]
     kept: list[Any]
     """The leaves as they went in, safe from the step."""
 
     def capture(self, reasons: Sequence[str]) -> tuple[Capture, Any]:
-        template = Template.of(self.form.paths, self.kept)
-        entries = template.filled(jax.device_get(plain_arrays(self.kept)))
-        return Capture(entries, reasons, self.number), (template, self.form)
+        argument_types = ArgumentTypes.of(self.layout.paths, self.kept)
+        entries = argument_types.filled(jax.device_get(plain_arrays(self.kept)))
+        return Capture(entries, reasons, self.number), (argument_types, self.layout)
 
 
-class Watcher:
+class StepCaller:
     """Calls a step, and gives the arguments of the calls that fail to a `Saver`.
 
     The device checks each step. In a Python loop, the host reads the answer a step or two later.
@@ -49,9 +49,9 @@ class Watcher:
     """
 
     def __init__(self, step_fn: Callable[..., Any], saver: Saver) -> None:
-        self.step_fn, self.saver, self.pending = step_fn, saver, Pending()
+        self.step_fn, self.saver, self.pending = step_fn, saver, PendingSteps()
         self.calls = 0
-        self._forms: list[tuple[Any, Form]] = []
+        self._layouts: list[tuple[Any, ArgumentLayout]] = []
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
@@ -61,12 +61,14 @@ class Watcher:
         with self.saver.training_on():
             leaves, structure = jax.tree.flatten(tree)
             key = [*map(type, leaves)], structure
-            form = _remember(self._forms, key, lambda: Form(self.step_fn, tree, bool(kwargs)))
-            call = _Call(self.calls, form, leaves, form.keep(leaves))
+            layout = _remember(
+                self._layouts, key, lambda: ArgumentLayout(self.step_fn, tree, bool(kwargs))
+            )
+            call = _Call(self.calls, layout, leaves, layout.keep(leaves))
         if call is None:
             return self.step_fn(*args, **kwargs)
 
-        fused, check, codes = call.form.fused, None, None
+        fused, check, codes = call.layout.fused, None, None
         try:
             if fused:
                 result, check, codes = fused(call.leaves, call.kept)
@@ -85,24 +87,24 @@ class Watcher:
 
     def _watch(self, call: _Call, tree: Any, result: Any) -> Any:
         """Checks a step that has no check compiled into it. Gives the result to return."""
-        _, form, leaves, kept = call
-        if form.is_changed_in_place is None:
-            form.is_changed_in_place = form.was_changed(leaves, tree)
-        after, shape = jax.tree.flatten((result, tree if form.is_changed_in_place else None))
-        read = [x[...] if is_ref(x) else x for x in after] if form.refs else after
+        _, layout, leaves, kept = call
+        if layout.is_changed_in_place is None:
+            layout.is_changed_in_place = layout.was_changed(leaves, tree)
+        after, shape = jax.tree.flatten((result, tree if layout.is_changed_in_place else None))
+        read = [x[...] if is_ref(x) else x for x in after] if layout.refs else after
         key = [*map(type, read)], [getattr(x, "shape", None) for x in kept + read], shape
-        check = _remember(form.checks, key, lambda: form.check(kept, shape, read))
+        check = _remember(layout.checks, key, lambda: layout.check(kept, shape, read))
         if not check.results:
             return result
         with jax.named_scope(scopes.HOST):
-            codes = check.codes(*check.operands(form.readable(kept), read))
+            codes = check.codes(*check.operands(layout.readable(kept), read))
         if self._read_later(call, check, codes):
             return result
 
         # The caller may drop any result, so each one that was checked waits for the host.
         given, can_wait = {*map(id, leaves)}, not any(map(is_offloaded, after))
-        checked = check.results if can_wait and not form.is_changed_in_place else []
-        places = [gauge.position for gauge in checked]
+        checked = check.results if can_wait and not layout.is_changed_in_place else []
+        places = [leaf.position for leaf in checked]
         waiting = [i for i in places if is_traced(after[i]) and id(after[i]) not in given]
         done = self._offer(call, check, codes, will_wait=bool(waiting))
         if done is None:
@@ -111,41 +113,41 @@ class Watcher:
             after[i] = x
         return jax.tree.unflatten(shape, after)[0]
 
-    def _read_later(self, call: _Call, check: Check, codes: jax.Array) -> bool:
+    def _read_later(self, call: _Call, check: FaultCheck, codes: jax.Array) -> bool:
         """Leaves the codes for the host to read, if they are real and this process has them."""
-        if call.form.is_traced or is_traced(codes) or not codes.is_fully_addressable:
+        if call.layout.is_traced or is_traced(codes) or not codes.is_fully_addressable:
             return False
         self.pending.add(codes, functools.partial(self._judge, call._replace(leaves=[]), check))
         if self.calls == 1:  # This call has just waited for the compiler anyway.
             self.pending.settle()
         return True
 
-    def _judge(self, call: _Call, check: Check, codes: jax.Array) -> None:
+    def _judge(self, call: _Call, check: FaultCheck, codes: jax.Array) -> None:
         try:
             with jax.transfer_guard_device_to_host("allow"):
                 found = np.asarray(codes)
         except Exception as error:  # The step raised late. Its caller hears of it from the results.
             return self._save_error(call, error)
         if rows := self.saver.faults(check, found):
-            make = functools.partial(call.capture, call.form.reasons(check, rows))
+            make = functools.partial(call.capture, call.layout.reasons(check, rows))
             self.saver.save(make, check.kinds(found), check.is_harm(rows))
 
     def _save_error(self, call: _Call, error: Exception) -> None:
         if any(map(is_traced, call.kept)):
             return
         try:
-            jax.block_until_ready(call.form.readable(call.kept))
+            jax.block_until_ready(call.layout.readable(call.kept))
         except Exception:
             return  # The error is that of an earlier step, whose results these are.
         name = type(error).__name__
         kind = name, re.sub(r"\d", "", str(error))
-        make = functools.partial(call.capture, [f"{RAISED} ({name})"])
+        make = functools.partial(call.capture, [f"{ERROR_REASON} ({name})"])
         self.saver.save(make, frozenset([kind]), is_harm=True)
 
     def _offer(
-        self, call: _Call, check: Check, codes: jax.Array, will_wait: bool
+        self, call: _Call, check: FaultCheck, codes: jax.Array, will_wait: bool
     ) -> jax.Array | None:
-        form, kept = call.form, call.kept
+        layout, kept = call.layout, call.kept
         settings = [
             (jax.typeof(x) if isinstance(x, jax.Array) else x.dtype)
             if is_array(x)
@@ -153,12 +155,16 @@ class Watcher:
             for x in kept
         ]
         # Under a `vmap` outside `jit` this runs at every step, and must not be compiled anew.
-        offer = _remember(form.offers, (check, settings), lambda: self._sender(form, check, kept))
+        offer = _remember(
+            layout.offers, (check, settings), lambda: self._sender(layout, check, kept)
+        )
         with jax.named_scope(scopes.HOST):
             return offer(codes, plain_arrays(kept), will_wait)
 
-    def _sender(self, form: Form, check: Check, kept: list[Any]) -> Callable[..., Any]:
-        template, saver = Template.of(form.paths, kept), self.saver
+    def _sender(
+        self, layout: ArgumentLayout, check: FaultCheck, kept: list[Any]
+    ) -> Callable[..., Any]:
+        argument_types, saver = ArgumentTypes.of(layout.paths, kept), self.saver
 
         def wants(member: Any, device: Any, codes: np.ndarray) -> bool:
             rows = saver.faults(check, codes, (member, device))
@@ -168,9 +174,9 @@ class Watcher:
             rows = np.flatnonzero(codes & NEW).tolist()
 
             def make() -> tuple[Capture, Any]:
-                reasons = form.reasons(check, rows)
-                capture = Capture(template.filled(arrays), reasons, None, member, device)
-                return capture, (template, form)
+                reasons = layout.reasons(check, rows)
+                capture = Capture(argument_types.filled(arrays), reasons, None, member, device)
+                return capture, (argument_types, layout)
 
             saver.save(make, check.kinds(codes), check.is_harm(rows))
 
