@@ -4,8 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+# A finding is dated to a stretch, so this dates it to a hundredth of the run.
 _MOST_STRETCHES = 100
+# Enough for a median and an upper decile, and the rules then cost no more on a longer run.
 _MOST_SAMPLES = 48
+# The median of this many passes over a spike of three steps.
 _SHORTEST_STRETCH = 8
 
 

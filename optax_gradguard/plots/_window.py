@@ -24,6 +24,7 @@ from optax_gradguard._run.views.grad_stats import (
 )
 from optax_gradguard._text.escaping import list_paths
 
+# The same as that of `track_grad_stats`, so that gradients and states give the same fractions.
 _DEFAULT_THRESHOLD = 1e-6
 
 

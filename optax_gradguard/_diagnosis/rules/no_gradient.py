@@ -25,7 +25,8 @@ def find(case: Case) -> Iterator[Finding]:
         return
     sizes, indices = _sizes(case)
     dead = _dead(case, sizes, indices) if len(indices) >= _LEAST_STEPS else _dead_by_counts(case)
-    if not dead:
+    frozen = _frozen(case) if dead else ()
+    if not (dead := {column: step for column, step in dead.items() if column not in frozen}):
         _note_small_gradients(case)
         return
     columns = _dead_layer_first(case, dead)
@@ -82,19 +83,19 @@ def _dead(case: Case, sizes: np.ndarray, indices: np.ndarray) -> dict[int, int]:
     )
     floor = max(_TINY, NOISE_FLOOR * float(largest))
     is_dead = peaks < floor
-    if is_dead.all() and case.has_learned:
-        return {}  # The run has fitted its data.
-    found = {}
+    if not is_dead.any() or (is_dead.all() and case.has_learned):
+        return {}  # If all are, the run has fitted its data.
+    found, by_design = {}, _biases_of_live_modules(case, is_dead)
     for column in np.flatnonzero(is_dead).tolist():
         own = sizes[indices, column]
         was_alive = np.flatnonzero(own >= floor * 10)
-        if peaks[column] > 0 and _has_none_by_design(case, column, is_dead):
+        if peaks[column] > 0 and column in by_design:
             continue
         if not was_alive.size and peaks[column] > 0 and _moves(case.history, column, indices[-1]):
             continue  # Adam rescales a gradient that is merely small.
         last_alive = np.flatnonzero(own >= floor)[-1:] if was_alive.size else was_alive
         found[column] = case.step_at(indices[last_alive[0] + 1 if last_alive.size else 0])
-    return {i: step for i, step in found.items() if not _is_frozen(case, i)}
+    return found
 
 
 def _dead_by_counts(case: Case) -> dict[int, int]:
@@ -104,7 +105,7 @@ def _dead_by_counts(case: Case) -> dict[int, int]:
         return {}
     is_zero = history.norms[case.indices[-1]] == 0
     always = is_zero & (case.branch.counts("vanishing") >= totals.step)
-    return {i: 1 for i in np.flatnonzero(always).tolist() if not _is_frozen(case, i)}
+    return dict.fromkeys(np.flatnonzero(always).tolist(), 1)
 
 
 def _split(case: Case, column: int) -> tuple[str, str]:
@@ -116,17 +117,18 @@ def _split(case: Case, column: int) -> tuple[str, str]:
     return (stem[: match.start()] + layer, match[0]) if match else (path, "")
 
 
-def _siblings(case: Case, column: int) -> list[int]:
-    module = _split(case, column)[0]
-    return [
-        i for i in range(len(case.history.paths)) if i != column and _split(case, i)[0] == module
-    ]
+def _modules(case: Case) -> dict[str, list[int]]:
+    """The columns of each module."""
+    modules: dict[str, list[int]] = {}
+    for column in range(len(case.history.paths)):
+        modules.setdefault(_split(case, column)[0], []).append(column)
+    return modules
 
 
-def _has_none_by_design(case: Case, column: int, is_dead: np.ndarray) -> bool:
+def _biases_of_live_modules(case: Case, is_dead: np.ndarray) -> set[int]:
     """A bias in front of a softmax or a normalisation cancels out, while its weight learns."""
-    siblings = _siblings(case, column)
-    return bool(_BIAS.search(_split(case, column)[1]) and siblings and not is_dead[siblings].all())
+    live = (columns for columns in _modules(case).values() if not is_dead[columns].all())
+    return {i for columns in live for i in columns if _BIAS.search(_split(case, i)[1])}
 
 
 def _moves(history: History, column: int, index: int) -> bool:
@@ -134,14 +136,13 @@ def _moves(history: History, column: int, index: int) -> bool:
     return ratios is not None and ratios[index, column] > 1e-4
 
 
-def _is_frozen(case: Case, column: int) -> bool:
-    """Whether the user took a leaf's lower bound off, which says that its zero is no surprise."""
-    history = case.history
-    if not len(case.indices) or history.norms[case.indices[-1], column] != 0:
-        return False
-    if history.vanishing[case.indices[-1], column]:
-        return False
-    return case.has_learned or bool(history.vanishing.any())
+def _frozen(case: Case) -> set[int]:
+    """The leaves whose lower bound the user took off, which says that their zero is no surprise."""
+    history, vanishing = case.history, case.history.vanishing
+    if not len(case.indices) or not (case.has_learned or vanishing.any()):
+        return set()
+    last = case.indices[-1]
+    return set(np.flatnonzero((history.norms[last] == 0) & ~vanishing[last]).tolist())
 
 
 def _dead_layer_first(case: Case, dead: dict[int, int]) -> list[int]:
@@ -154,12 +155,11 @@ def _dead_layer_first(case: Case, dead: dict[int, int]) -> list[int]:
     weights = history.signals.get("weight/norm")
     soon = min(dead.values()) + len(history) // 20
 
-    def rank(column: int) -> tuple[object, ...]:
-        module = [column, *_siblings(case, column)]
+    def rank(name: str, module: list[int]) -> tuple[object, ...]:
         biases = [i for i in module if _BIAS.search(_split(case, i)[1])]
         has_bias = weights is None or any(weights[case.indices[-1], i] > 0 for i in biases)
-        name = _split(case, column)[0]
         depth = [int(x) for x in re.findall(r"\d+", name)]
-        return dead[column] <= soon, all(i in dead for i in module), has_bias, depth, name
+        return all(i in dead for i in module), has_bias, depth, name
 
-    return sorted(dead, key=rank, reverse=True)
+    ranks = {name: rank(name, module) for name, module in _modules(case).items()}
+    return sorted(dead, key=lambda i: (dead[i] <= soon, ranks[_split(case, i)[0]]), reverse=True)

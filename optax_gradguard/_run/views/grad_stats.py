@@ -19,7 +19,8 @@ from optax_gradguard._run.read.adapters import bins_of, statistics_of
 from optax_gradguard._run.read.readings import Reading, read_member
 
 HIGH_VANISHING = 0.99
-"""A leaf is singled out when more than this fraction of its elements vanish."""
+"""A leaf is singled out when more than this fraction of its elements vanish. Healthy ReLU layers
+and embeddings have many zeros, so a much lower share would single those out."""
 
 COLUMNS = {
     "mean_abs": "mean_abs_grad",

@@ -7,6 +7,7 @@ from typing import Any, TextIO
 from optax_gradguard._text.numbers import jsonable
 from optax_gradguard.metrics._progress.base import BaseProgressBar
 
+# In seconds: a job does not look hung, and a day adds under 10,000 lines to its log.
 _LONGEST_SILENCE = 10.0
 
 
