@@ -58,8 +58,9 @@ class Signal:
         shape: Whether it is per row or of the whole step, and a number or a yes or no.
         kept_by: The kind of state that records it.
         look: How it is drawn, or None for not at all. Numbers for rows get a `"log"` or a
-            `"linear"` scale, and one number gets a `"curve"`. A mark or an event gets a lane, as a
-            `"fault"`, an `"action"` (left out of a dry run) or a `"turn"` of the run.
+            `"linear"` scale, or that of a `"share"` from 0 to 1. One number gets a `"curve"`. A
+            mark or an event gets a lane, as a `"fault"`, an `"action"` (left out of a dry run) or a
+            `"turn"` of the run.
         thinning: Which value stands for several steps or rows that share a cell of a plot.
         total: What the state counts of it. In a slot there is room only to count an event.
         logger_key: Its key for TensorBoard and `to_scalars`, or None to leave it out. Loggers get
@@ -72,7 +73,7 @@ class Signal:
     label: str
     shape: Shape
     kept_by: str
-    look: Literal["log", "linear", "curve", "fault", "action", "turn"] | None = None
+    look: Literal["log", "linear", "share", "curve", "fault", "action", "turn"] | None = None
     thinning: np.ufunc = np.fmax
     total: Total = Total.NONE
     logger_key: str | None = None
@@ -99,6 +100,7 @@ _DECLARED = (
         "vanishing fraction",
         Shape.ROW_NUMBERS,
         "stats",
+        look="share",
         logger_key="vanishing_frac",
     ),
     Signal(

@@ -14,6 +14,7 @@ from optax_gradguard._extras import import_extra
 from optax_gradguard._run.model.history import (
     VERDICTS,
     History,
+    added_rows,
     happened,
     marks_of,
     nonfinite_losses,
@@ -108,7 +109,7 @@ def _drawn(*shapes: Shape) -> list[Signal]:
 def _legend() -> dict[str, Any]:
     """What the page's scripts know of the signals: how to label and to draw each."""
     lanes = _LANES | {x.name: (x.label, x.look) for x in _drawn(Shape.ROW_MARKS, Shape.EVENT)}
-    rows = {x.name: {"label": x.label, "isLog": x.look == "log"} for x in _drawn(Shape.ROW_NUMBERS)}
+    rows = {x.name: {"label": x.label, "look": x.look} for x in _drawn(Shape.ROW_NUMBERS)}
     return {"lanes": list(lanes.items()), "signals": rows}
 
 
@@ -197,13 +198,12 @@ def _grids(history: History, cells: int) -> dict[str, Any]:
     grid = thin_grid(history, cells)
     offsets = grid.peak_steps - grid.first_steps
     offset_bytes = next(n for n in (1, 2, 4, 8) if offsets.max(initial=0) < 256**n)
-    signals = {}
+    signals, tables = {}, {**history.signals, **added_rows(history)}
     for signal in _drawn(Shape.ROW_NUMBERS):
-        if (values := history.signals.get(signal.name)) is not None:
-            values = pool(values, grid.starts, signal.thinning).T
-            signals[signal.name] = (
-                _log10(values) if signal.look == "log" else _packed(values, "<f4")
-            )
+        if signal.name in tables:
+            values = pool(tables[signal.name], grid.starts, signal.thinning).T
+            plain = 100 * values if signal.look == "share" else values
+            signals[signal.name] = _log10(values) if signal.look == "log" else _packed(plain, "<f4")
     return {
         "verdictBits": {kind: 1 << code for kind, code in VERDICTS.items()},
         "firstSteps": grid.first_steps.tolist(),
@@ -212,7 +212,6 @@ def _grids(history: History, cells: int) -> dict[str, Any]:
         "offsetBytes": offset_bytes,
         "norms": _log10(grid.norms),
         "bounds": None if grid.bounds is None else _log10(grid.bounds),
-        "percents": None if grid.fractions is None else _percents(grid.fractions),
         "verdicts": _packed(grid.verdicts | grid.actions << 4, "u1"),
         "signals": signals,
     }
@@ -222,11 +221,6 @@ def _log10(values: Any) -> str:
     """Packs logarithms, which hold any float64 norm in four bytes."""
     with np.errstate(all="ignore"):
         return _packed(np.log10(values), "<f4")
-
-
-def _percents(fractions: np.ndarray) -> str:
-    """Packs whole percents, rounded down, with 255 for a gap."""
-    return _packed(np.nan_to_num(np.clip(fractions, 0, 1) * 100 + 1e-4, nan=255), "u1")
 
 
 def _packed(values: np.ndarray, dtype: str) -> str:

@@ -37,8 +37,6 @@ class Grid(NamedTuple):
     """Bit `v` is set if any step had verdict `v`."""
     actions: np.ndarray
     """The strongest `Action` that is known to have been taken."""
-    fractions: np.ndarray | None
-    """The largest vanishing fraction."""
 
 
 def bucket_starts(length: int, count: int) -> np.ndarray:
@@ -75,9 +73,6 @@ def thin_grid(history: History, cells: int = MOST_CELLS) -> Grid:
     verdicts = np.zeros(shape, np.uint8)
     for code in VERDICTS.values():
         verdicts[pool(history.verdicts == code, starts).T] |= 1 << code
-    fractions = np.full(shape, np.nan)
-    if history.vanishing_frac is not None:
-        fractions = pool(history.vanishing_frac, starts).T
     actions = np.zeros(shape, np.uint8)
     if history.actions is not None:
         actions = pool(history.actions * (history.actions != UNKNOWN_ACTION), starts).T
@@ -92,7 +87,6 @@ def thin_grid(history: History, cells: int = MOST_CELLS) -> Grid:
         norms=np.where(np.isfinite(norms), norms, np.nan),
         bounds=bounds if np.isfinite(bounds).any() else None,
         verdicts=verdicts,
-        fractions=fractions if np.isfinite(fractions).any() else None,
     )
 
 

@@ -70,7 +70,14 @@ def signal(history: History, name: str) -> Quantity:
         )
     found = SIGNALS[name]
     is_linear = found.look == "linear" or bool((tables[name] < 0).any())
-    return Quantity(found.label, tables[name], history.nonfinite, False, is_linear, found.thinning)
+    return Quantity(
+        found.label,
+        tables[name],
+        history.nonfinite,
+        found.look == "share",
+        is_linear,
+        found.thinning,
+    )
 
 
 def magnitudes(history: History) -> list[Quantity]:
@@ -84,7 +91,7 @@ def vanishing(history: History) -> Quantity:
     if history.vanishing_frac is None:
         flags = np.where(np.isnan(history.norms), np.float32(np.nan), history.vanishing)
         return Quantity("norm under min_norm (1: yes)", flags, history.nonfinite, True)
-    return signal(history, "vanishing_frac")._replace(is_fraction=True)
+    return signal(history, "vanishing_frac")
 
 
 def index_of(quantity: Quantity, step: Any) -> int:

@@ -62,11 +62,10 @@ function chooseView(number) {
   shownLeaf = Number(lines[0].dataset.leaf);
   const scale = byId("scale");
   for (const option of scale.options) {
-    const isThere = option.value in SIGNALS ? view.signals[option.value] : option.value !== "percent" || view.percents;
-    option.hidden = option.disabled = !isThere;
+    option.hidden = option.disabled = option.value in SIGNALS && !view.signals[option.value];
   }
   if (scale.selectedOptions[0].disabled) scale.value = "absolute";
-  if (view.percents && view.norms.every(Number.isNaN)) scale.value = "percent";
+  if (view.norms.every(Number.isNaN)) scale.value = Object.keys(view.signals)[0] ?? "absolute";
   byId("heatmap-hint").textContent = view.isThinned ? "A cell shows the largest value of its steps." : "";
   [stepRange, leafRange] = [view.wholeRun, view.allLeaves];
 }

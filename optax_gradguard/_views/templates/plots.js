@@ -74,9 +74,9 @@ function scaleFor(values) {
 }
 
 // Gives a plot's next panel its axis and its title, counting from the top.
-function addPanel(layout, name, values, place, height) {
+function addPanel(layout, name, values, place, height, scale = scaleFor(values)) {
   const domain = [1 - ((place + 1) * PANEL_HEIGHT - 12) / height, 1 - (place * PANEL_HEIGHT) / height];
-  layout[`yaxis${place + 2}`] = axis({ domain, ...scaleFor(values) });
+  layout[`yaxis${place + 2}`] = axis({ domain, ...scale });
   layout.annotations.push(title(name, (domain[0] + domain[1]) / 2));
   return `y${place + 2}`;
 }
@@ -177,23 +177,18 @@ function logColours(grid, isRelative) {
   return { values, zmin, zmax, tickvals, ticktext: tickvals.map((log) => figure(10 ** log) + (isRelative ? "×" : "")) };
 }
 
-function linearColours(grid) {
-  const values = view.paths.map((_, leaf) => cellsOf(grid, leaf));
-  const finite = grid.filter(Number.isFinite);
+function linearColours(name) {
+  const [grid, unit] = [view.signals[name], unitOf(name)];
+  const finite = unit ? [0, 100] : grid.filter(Number.isFinite);
   const [zmin, zmax] = [Math.min, Math.max].map((end) => finite.reduce((a, b) => end(a, b), finite[0] ?? 0));
   const tickvals = [zmin, (zmin + zmax) / 2, zmax];
-  return { values, zmin, zmax, tickvals, ticktext: tickvals.map(figure) };
-}
-
-function percentColours() {
-  const values = view.paths.map((_, leaf) => cellsOf(view.percents, leaf));
-  return { values, zmin: 0, zmax: 100, tickvals: [0, 50, 100], ticktext: ["0%", "50%", "100%"] };
+  return { values: view.paths.map((_, leaf) => cellsOf(grid, leaf)), zmin, zmax, tickvals, ticktext: tickvals.map((x) => figure(x) + unit) };
 }
 
 function drawHeatmap() {
   const scale = byId("scale").value;
-  const coloursOf = SIGNALS[scale]?.isLog === false ? linearColours : logColours;
-  const colours = scale === "percent" ? percentColours() : coloursOf(view.signals[scale] ?? view.norms, scale === "relative");
+  const isLinear = scale in SIGNALS && SIGNALS[scale].look !== "log";
+  const colours = isLinear ? linearColours(scale) : logColours(view.signals[scale] ?? view.norms, scale === "relative");
   const { values, zmin, zmax, tickvals, ticktext } = colours;
   const z = values.map((cells) => cells.map((value) => (Number.isNaN(value) ? null : Math.max(value, zmin))));
   const length = { len: Math.min(heatmapHeight(), 260), lenmode: "pixels", y: 1, yanchor: "top", ypad: 0 };
@@ -208,7 +203,7 @@ function drawHeatmap() {
 }
 
 function showCell({ points: [point], event }) {
-  const { paths, firstSteps, lastSteps, norms, bounds, percents } = view;
+  const { paths, firstSteps, lastSteps, norms, bounds } = view;
   const [leaf, i] = point.pointIndex;
   const cell = leaf * view.width + i;
   const isOneStep = firstSteps[i] === lastSteps[i];
@@ -216,10 +211,9 @@ function showCell({ points: [point], event }) {
   const norm = figure(10 ** norms[cell]);
   if (!Number.isNaN(norms[cell])) texts.push(isOneStep ? `norm ${norm}` : `largest norm ${norm}, at step ${count(peakStep(cell))}`);
   else if (!view.verdicts[cell]) texts.push("no norm recorded");
-  if (percents?.[cell] >= 0) texts.push(`${percents[cell]}% of elements vanishing`);
   if (bounds && Number.isFinite(bounds[cell])) texts.push(`bound ${figure(10 ** bounds[cell])}`);
   for (const [name, grid] of Object.entries(view.signals)) {
-    if (!Number.isNaN(grid[cell])) texts.push(`${SIGNALS[name].label} ${figure(signalOf(name, grid[cell]))}`);
+    if (!Number.isNaN(grid[cell])) texts.push(`${SIGNALS[name].label} ${figure(signalOf(name, grid[cell]))}${unitOf(name)}`);
   }
   const tooltip = byId("tooltip");
   tooltip.textContent = [...texts, ...kindsAt(cell).map((kind) => NAMES[kind]), actionAt(cell)].filter(Boolean).join("\n");
@@ -255,24 +249,24 @@ function normTraces(leaf, y, upper) {
 function drawLeaf() {
   const leaf = shownLeaf;
   byId("leaf-name").textContent = view.paths[leaf];
-  if (view.percents && cellsOf(view.norms, leaf).every(Number.isNaN)) {
-    const layout = { height: 170, yaxis: axis({ range: [-5, 105], ticksuffix: "%" }), annotations: [title("vanishing", 0.5)] };
-    return draw(byId("leaf"), [line(view.centres, cellsOf(view.percents, leaf), "percent vanishing")], layout);
-  }
   const values = (grid) => cellsOf(grid, leaf).map((log) => (log < Infinity ? 10 ** log : null));
   const [y, upper] = [values(view.norms), view.bounds ? values(view.bounds) : []];
   const signals = Object.entries(view.signals);
-  const inner = (1 + signals.length) * PANEL_HEIGHT;
-  const layout = { height: inner + 38, annotations: [], hovermode: "closest", xaxis: { anchor: signals.length ? `y${signals.length + 2}` : "y" } };
-  addPanel(layout, upper.some((bound) => bound !== null) ? "norm, bound" : "norm", [...y, ...upper], 0, inner);
-  layout.yaxis = layout.yaxis2;
-  delete layout.yaxis2;
-  const traces = normTraces(leaf, y, upper);
+  const hasNorms = !signals.length || y.some((norm) => norm !== null) || cellsOf(view.verdicts, leaf).some(Boolean);
+  const panels = hasNorms + signals.length;
+  const inner = panels * PANEL_HEIGHT;
+  const layout = { height: inner + 38, annotations: [], hovermode: "closest", xaxis: { anchor: signals.length ? `y${panels + 1}` : "y" } };
+  const traces = hasNorms ? normTraces(leaf, y, upper) : [];
+  if (hasNorms) {
+    addPanel(layout, upper.some((bound) => bound !== null) ? "norm, bound" : "norm", [...y, ...upper], 0, inner);
+    layout.yaxis = layout.yaxis2;
+    delete layout.yaxis2;
+  }
   signals.forEach(([name, grid], i) => {
-    const { label, isLog } = SIGNALS[name];
-    const heights = isLog ? values(grid) : cellsOf(grid, leaf).map((value) => (Number.isFinite(value) ? value : null));
-    const yaxis = addPanel(layout, label, heights, i + 1, inner);
-    if (!isLog) layout[`yaxis${i + 3}`] = axis({ domain: layout[`yaxis${i + 3}`].domain, nticks: 5 });
+    const { label, look } = SIGNALS[name];
+    const heights = cellsOf(grid, leaf).map((stored) => (stored < Infinity ? signalOf(name, stored) : null));
+    const linear = { type: "linear", nticks: 5, ticksuffix: unitOf(name), ...(look === "share" && { range: [-5, 105] }) };
+    const yaxis = addPanel(layout, label, heights, i + hasNorms, inner, look === "log" ? undefined : linear);
     traces.push({ ...line(view.centres, heights, label), name: label, yaxis });
   });
   return draw(byId("leaf"), traces, layout);

@@ -11,7 +11,7 @@ function unpack(text, Type) {
   return new Type(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
 }
 
-// A grid is leaves by buckets of steps, and holds logarithms to base 10 unless its scale is linear.
+// A grid is leaves by buckets of steps, and holds logarithms to base 10 unless its look says otherwise.
 function load(data) {
   const { firstSteps, lastSteps } = data;
   const between = firstSteps.slice(1).map((first, i) => (first + lastSteps[i]) / 2);
@@ -30,7 +30,6 @@ function load(data) {
     norms: unpack(data.norms, Float32Array),
     bounds: data.bounds && unpack(data.bounds, Float32Array),
     verdicts: unpack(data.verdicts, Uint8Array),
-    percents: data.percents && Float32Array.from(unpack(data.percents, Uint8Array), (x) => (x > 100 ? NaN : x)),
     medians: unpack(data.medians, Float32Array),
     signals: Object.fromEntries(Object.entries(data.signals).map(([name, x]) => [name, unpack(x, Float32Array)])),
   };
@@ -43,7 +42,8 @@ const cellsOf = (grid, leaf) => Array.from(grid.subarray(leaf * view.width, (lea
 const kindsAt = (cell) => KINDS.filter((kind) => view.verdicts[cell] & view.verdictBits[kind]);
 const actionAt = (cell) => ACTIONS[view.verdicts[cell] >> 4];
 const peakStep = (cell) => view.firstSteps[cell % view.width] + view.offsets[cell];
-const signalOf = (name, stored) => (SIGNALS[name].isLog ? 10 ** stored : stored);
+const signalOf = (name, stored) => (SIGNALS[name].look === "log" ? 10 ** stored : stored);
+const unitOf = (name) => (SIGNALS[name].look === "share" ? "%" : "");
 
 const count = (n) => n.toLocaleString("en-US");
 function figure(value) {
