@@ -34,6 +34,18 @@ def state_after(tx, grads, **extra):
     return jax.lax.scan(step, tx.init(1.0), jnp.asarray(grads))[0]
 
 
+@jax.jit
+def stabilized_step(state, grad, eps):
+    return gg.stabilize(optax.adam(0.1, eps=eps), history=16).update(grad, state, 1.0)[1]
+
+
+def stabilized(grads, eps):
+    state = jax.jit(gg.stabilize(optax.adam(0.1), history=16).init)(np.float32(1))
+    for grad in np.float32(grads):
+        state = stabilized_step(state, grad, np.float32(eps))
+    return state
+
+
 def test_a_nan_gradient_is_replayed_from_the_loss_function():
     assert tools(record(norms_with(499, np.nan)), "nonfinite") == REPLAYS | {"capture"}
 
@@ -43,7 +55,7 @@ def test_a_nan_loss_beside_a_finite_gradient_is_too():
 
 
 def test_a_nan_that_the_optimizer_made_needs_the_whole_step():
-    state = state_after(gg.stabilize(optax.adam(0.1, eps=0), history=4), [0.0, 0.0])
+    state = stabilized([0.0, 0.0], eps=0)
     assert tools(state, "nonfinite") == {"find_step_origin", "capture"}
 
 
@@ -72,6 +84,6 @@ def test_a_run_that_is_stuck_on_a_bound_needs_no_search():
     ("grad", "eps", "tool"), [(np.nan, 1e-8, "find_nan_origin"), (0.0, 0, "find_step_origin")]
 )
 def test_a_run_that_is_stuck_on_nans_leads_to_what_can_see_them(grad, eps, tool):
-    state = state_after(gg.stabilize(optax.adam(0.1, eps=eps), history=16), [grad] * 16)
+    state = stabilized([grad] * 16, eps)
     diagnosis = gg.diagnose(state)
     assert (diagnosis.verdict, tool in diagnosis.findings[0].advice) == ("failing", True)

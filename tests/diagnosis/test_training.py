@@ -45,7 +45,7 @@ def train(inner, params=None, history=STEPS, **options):
         return (optax.apply_updates(carry[0], updates), state), None
 
     params = params or mlp()
-    return jax.lax.scan(step, (params, tx.init(params)), (X, Y))[0][1]
+    return jax.jit(lambda p: jax.lax.scan(step, (p, tx.init(p)), (X, Y))[0][1])(params)
 
 
 @functools.cache
@@ -77,11 +77,13 @@ def test_a_cool_down_past_zero_is_uphill_from_that_step():
     assert "schedule" in first.advice
 
 
-@pytest.mark.parametrize("history", [STEPS, 0])
-def test_a_rate_far_too_high_gets_a_factor_to_lower_it_by(history):
-    diagnosis = gg.diagnose(train(optax.adam(0.5), history=history, dry_run=False))
-    assert (diagnosis.verdict, diagnosis.findings[0].code) == ("rescued", "rate_too_high")
-    assert diagnosis.findings[0].advice in [f"Lower the rate about {n}-fold." for n in range(8, 60)]
+def test_a_rate_far_too_high_gets_a_factor_to_lower_it_by_with_a_ring_or_without():
+    state = train(optax.adam(0.5), dry_run=False)
+    no_ring = state._replace(ring=None, guard_state=state.guard_state._replace(ring=None))
+    for diagnosis in map(gg.diagnose, (state, no_ring)):
+        first = diagnosis.findings[0]
+        assert (diagnosis.verdict, first.code) == ("rescued", "rate_too_high")
+        assert first.advice in [f"Lower the rate about {n}-fold." for n in range(8, 60)]
 
 
 def test_steps_that_round_away_in_bfloat16_name_the_leaves_to_keep_in_float32():

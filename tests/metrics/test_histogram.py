@@ -12,6 +12,8 @@ from optax_gradguard._jax import reductions
 from optax_gradguard.metrics import MetricsHistogram, compute_weight_stats
 from tests.support import import_nnx
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 LARGEST = float(np.finfo(np.float32).max)
 NORMAL = np.random.default_rng(0).standard_normal(70_001).astype(np.float32)
 
@@ -69,6 +71,10 @@ CASES = {
 
 @pytest.mark.usefixtures("either_code")
 class TestAgainstNumpy:
+    @pytest.fixture
+    def quick_compiles(self):
+        """Rounding is tested on the machine code that users get."""
+
     @pytest.mark.parametrize("case", CASES)
     def test_hard_cases(self, case):
         assert_describes(MetricsHistogram.from_array(CASES[case]), CASES[case])

@@ -9,6 +9,8 @@ import pytest
 import optax_gradguard as gg
 from optax_gradguard.metrics import LossMetrics, StepMetrics, _steps
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SETTINGS = {
     "metrics": LossMetrics(2.0),
     "current_step": 10,

@@ -5,6 +5,8 @@ import pytest
 
 import optax_gradguard as gg
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def grads(scale=1.0):
     """Of 100 elements, `dead` has none that count, `edge` has one and `fine` has all."""

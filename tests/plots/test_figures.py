@@ -152,7 +152,23 @@ def test_steps_without_statistics_are_passed_over():
     assert ticks(plots.plot_gradient_ratio_heatmap(history).axes[0].xaxis) == ["10", "30"]
 
 
-@every_plot
+@pytest.mark.parametrize(
+    "plot",
+    [
+        plots.plot_diagnostics,
+        plots.plot_norm_heatmap,
+        plots.plot_norms,
+        *(
+            pytest.param(plot, marks=pytest.mark.sweep)
+            for plot in (
+                plots.plot_gradient_magnitude_by_layer,
+                plots.plot_gradient_ratio_heatmap,
+                plots.plot_summary_statistics,
+                plots.plot_vanishing_over_time,
+            )
+        ),
+    ],
+)
 def test_600_leaves_stay_readable_and_a_nan_is_named(plot):
     # As a formula, this name would fail to parse.
     odd = r"['$\x$']"

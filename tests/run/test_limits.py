@@ -13,6 +13,8 @@ from optax_gradguard.__main__ import main
 from optax_gradguard._storage.tables import SourceTables
 from tests.writers.runs import HEADER, history_of, states, write
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def header(**fields):
     return json.loads(HEADER) | {"version": 2} | fields

@@ -7,6 +7,8 @@ import pytest
 import optax_gradguard as gg
 from tests.support import arrays
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def test_grad_norms_under_jit_and_vmap():
     norms = jax.jit(jax.vmap(gg.grad_norms))(arrays(w=[[3, 4], [3e20, 4e20]]))

@@ -13,6 +13,8 @@ import pytest
 import optax_gradguard as gg
 from tests.support import arrays, first_update, scan_updates
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PARAMS = arrays(a=0, b=0)
 GRADS = arrays(a=[1, np.nan, np.inf, 9, 1], b=[1, 1, 1, 0, 0])
 

@@ -14,6 +14,8 @@ import optax_gradguard as gg
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# XLA still rewrites and partitions each program. Only the machine code is left unoptimised.
+jax.config.update("jax_disable_most_optimizations", True)
 
 SPECS = {"both": P("x", "y"), "layers": P("x", "y"), "whole": P()}
 AUTO, EXPLICIT = (
@@ -34,7 +36,7 @@ def all_reduces(mesh, blocks, **options):
     host[0]["both"][3, 900] = np.nan
     grads = [{k: jax.device_put(b[k], NamedSharding(mesh, SPECS[k])) for k in b} for b in host]
     tx = gg.track_grad_stats(threshold=0.5, stacked="*layers*", **options)
-    state = jax.device_put(tx.init(grads), NamedSharding(mesh, P()))
+    state = jax.device_put(jax.jit(tx.init)(host), NamedSharding(mesh, P()))
     compiled = jax.jit(lambda g, s: tx.update(g, s)[1]).lower(grads, state).compile()
     assert all(sharding.is_fully_replicated for sharding in compiled.output_shardings)
     rows = [row for b in host for row in (b["both"], *b["layers"], b["whole"])]

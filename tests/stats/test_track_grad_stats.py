@@ -14,6 +14,8 @@ import optax_gradguard as gg
 from optax_gradguard._jax import reductions
 from tests.support import assert_same_bits, import_nnx
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RNG = np.random.default_rng(0)
 GRADS = {"b": jnp.array([0.0, -3.0]), "w": jnp.array([[1e-7, 2.0], [-1.0, 1.0]])}
 
@@ -45,6 +47,8 @@ def stats_of(grads, **options):
     return gg.read_stats(tx.update(grads, tx.init(grads))[1])
 
 
+# Rounding is tested on the machine code that users get.
+@pytest.mark.parametrize("quick_compiles", ["off"])
 @pytest.mark.parametrize("cpu_code", [True, False])
 def test_every_kind_of_leaf_agrees_with_numpy(cpu_code, monkeypatch):
     monkeypatch.setattr(reductions, "on_one_cpu", lambda: cpu_code)

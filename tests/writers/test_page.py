@@ -1,6 +1,7 @@
 """The report page, in real Chromium."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import os
 import re
@@ -99,8 +100,9 @@ def page(opened):
     return opened
 
 
-@pytest.fixture
-def long_page(browser, log):
+@pytest.fixture(scope="module")
+def long_page(browser, tmp_path_factory):
+    log = tmp_path_factory.mktemp("page") / "long.jsonl"
     norms = np.random.default_rng(0).uniform(1, 2, (20_000, 2))
     norms[[7_776, 7_778], 0], norms[12_344, 1], norms[14_999, 1] = [9, 8], 900, np.inf
     start = "['params']['transformer']['encoder']"
@@ -108,9 +110,32 @@ def long_page(browser, log):
     yield from visit(browser, write(log, history_of(norms, paths)))
 
 
-@pytest.fixture
-def statistics_page(browser, log):
-    yield from visit(browser, write(log, statistics_of([[0.25, 0.5], [0.29, 1]])))
+@pytest.fixture(scope="module")
+def show_source(browser, tmp_path_factory):
+    """Shows one of a page's several sources. Each page takes seconds to open, so they share one."""
+    norms, bounds = np.ones((40, 1)), np.full((40, 1), 10.0)
+    norms[9], bounds[9], norms[30:] = 1e4, 2, 0
+    declared = history_of(
+        np.ones((2, 2)),
+        scalars={"layer/heat": np.array([7.0, 8])},
+        signals={"layer/tilt": np.array([[-1.0, 0], [2, 300]])},
+        events={"layer/burnt": np.array([np.nan, 1])},
+        source="declared",
+    )
+    statistics = dataclasses.replace(statistics_of([[0.25, 0.5], [0.29, 1]]), source="statistics")
+    log = tmp_path_factory.mktemp("page") / "sources.jsonl"
+    with pytest.MonkeyPatch.context() as patch:
+        for signal in (
+            Signal("layer/tilt", "tilt", Shape.ROW_NUMBERS, "layers", look="linear"),
+            Signal("layer/heat", "heat", Shape.NUMBER, "layers", look="curve"),
+            Signal("layer/burnt", "burnt out", Shape.EVENT, "layers", look="fault"),
+        ):
+            patch.setitem(SIGNALS, signal.name, signal)
+        write(log, history_of(norms, bounds=bounds, source="dip"), declared, statistics)
+        pages = visit(browser, log)
+        page = next(pages)
+    yield lambda name: page.select_option("#source", label=name) and page
+    next(pages, None)
 
 
 def step_ranges(page):
@@ -207,14 +232,14 @@ def test_at_phone_width_the_plots_are_readable_and_keep_the_layers_number(long_p
         assert long_page.locator(f"#{plot} .nsewdrag").first.bounding_box()["width"] > 190
     assert [re.sub(r"\D", "", label) for label in heatmap_labels(long_page)] == ["0", "1"]
     assert long_page.evaluate("document.documentElement.scrollWidth") <= 420
+    long_page.set_viewport_size({"width": 1280, "height": 1500})
+    wait_until(long_page, "byId('leaf').layout.width > 420")
 
 
-def test_a_leaf_that_is_zero_after_a_spike_keeps_a_log_axis_and_its_dip_is_explained(browser, log):
-    norms, bounds = np.ones((40, 1)), np.full((40, 1), 10.0)
-    norms[9], bounds[9], norms[30:] = 1e4, 2, 0
-    for page in visit(browser, write(log, history_of(norms, bounds=bounds))):
-        assert page.evaluate("byId('leaf').layout.yaxis.type") == "log"
-        assert "dips at a spike" in page.locator("#bound-note:visible").text_content()
+def test_a_leaf_that_is_zero_after_a_spike_keeps_a_log_axis_and_its_dip_is_explained(show_source):
+    page = show_source("dip")
+    assert page.evaluate("byId('leaf').layout.yaxis.type") == "log"
+    assert "dips at a spike" in page.locator("#bound-note:visible").text_content()
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -234,16 +259,16 @@ def test_colours_follow_the_system_and_text_has_contrast(page, scheme):
             assert high / low >= 4.5, (text, ground)
 
 
-def test_after_going_away_and_back_the_controls_agree_with_the_plots(browser, log):
-    for page in visit(browser, write(log, history_of([[1, 100]] * 3, ["a", "b"], bound=np.inf))):
-        page.fill("#search", "b")
-        page.select_option("#scale", "relative")
-        page.goto("about:blank")
-        page.go_back()
-        page.wait_for_selector("body[data-ready]")
-        assert shown_paths(page) == (["b"] if page.input_value("#search") else ["b", "a"])
-        cell = page.evaluate("byId('heatmap').data[0].z[1][0]")
-        assert cell == pytest.approx(0 if page.input_value("#scale") == "relative" else 2)
+def test_after_going_away_and_back_the_controls_agree_with_the_plots(page):
+    page.fill("#search", "bias")
+    page.select_option("#scale", "relative")
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_selector("body[data-ready]")
+    assert len(shown_paths(page)) == (1 if page.input_value("#search") else 5)
+    cell = page.evaluate("byId('heatmap').data[0].z[1][0]")
+    assert 10**cell == pytest.approx(1 if page.input_value("#scale") == "relative" else 2)
+    page.select_option("#scale", "absolute")
 
 
 def test_each_source_and_branch_can_be_chosen_with_its_weights_and_events(browser, log):
@@ -271,21 +296,13 @@ def test_each_source_and_branch_can_be_chosen_with_its_weights_and_events(browse
         assert "clipped" in page.evaluate("byId('timeline').data.map((t) => t.name)")
 
 
-def test_a_declared_signal_is_drawn_as_it_says(browser, log, monkeypatch):
-    for signal in (
-        Signal("layer/tilt", "tilt", Shape.ROW_NUMBERS, "layers", look="linear"),
-        Signal("layer/heat", "heat", Shape.NUMBER, "layers", look="curve"),
-        Signal("layer/burnt", "burnt out", Shape.EVENT, "layers", look="fault"),
-    ):
-        monkeypatch.setitem(SIGNALS, signal.name, signal)
-    tilts, heat = np.array([[-1.0, 0], [2, 300]]), {"layer/heat": np.array([7.0, 8])}
-    fields = {"signals": {"layer/tilt": tilts}, "events": {"layer/burnt": np.array([np.nan, 1])}}
-    for page in visit(browser, write(log, history_of(np.ones((2, 2)), scalars=heat, **fields))):
-        page.select_option("#scale", label="Colour by tilt")
-        assert page.evaluate("byId('heatmap').data[0].z") == tilts.T.tolist()
-        assert page.evaluate("byId('leaf').data.find((t) => t.name === 'tilt').y") == [-1, 2]
-        assert page.evaluate("byId('timeline').data.find((t) => t.name === 'heat').y") == [7, 8]
-        assert "burnt out" in page.text_content("#timeline")
+def test_a_declared_signal_is_drawn_as_it_says(show_source):
+    page = show_source("declared")
+    page.select_option("#scale", label="Colour by tilt")
+    assert page.evaluate("byId('heatmap').data[0].z") == [[-1, 2], [0, 300]]
+    assert page.evaluate("byId('leaf').data.find((t) => t.name === 'tilt').y") == [-1, 2]
+    assert page.evaluate("byId('timeline').data.find((t) => t.name === 'heat').y") == [7, 8]
+    assert "burnt out" in page.text_content("#timeline")
 
 
 def test_the_table_is_searched_sorted_and_plotted(page):
@@ -325,7 +342,9 @@ def test_a_long_run_is_drawn_thinner_with_all_of_its_spikes(long_page):
     assert heatmap_labels(long_page) == [f"layers_{i}.attention.kernel" for i in range(2)]
 
 
-def test_a_log_of_statistics_shows_its_vanishing_fractions(statistics_page):
-    assert "elements were under the threshold" in statistics_page.text_content("#findings")
-    assert not statistics_page.is_visible("#timeline")
-    assert statistics_page.evaluate("byId('heatmap').data[0].z") == [[25, 29], [50, 100]]
+def test_a_log_of_statistics_shows_its_vanishing_fractions(show_source):
+    page = show_source("statistics")
+    assert "elements were under the threshold" in page.text_content("#findings")
+    assert not page.is_visible("#timeline")
+    assert page.evaluate("byId('heatmap').data[0].z") == [[25, 29], [50, 100]]
+    assert [len(x) for x in page.evaluate("byId('leaf').data.map((t) => t.y)")] == [2]

@@ -16,6 +16,8 @@ from optax_gradguard.writers import JsonlWriter
 from tests.support import ROOT
 from tests.writers.runs import FIXTURE, write
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 nan = np.nan
 
 

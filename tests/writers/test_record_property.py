@@ -12,6 +12,8 @@ import optax_gradguard as gg
 from optax_gradguard._run.model.totals import SKIPS
 from optax_gradguard._storage.loading import read_log
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 LEAVES = ("['a']", "['b']")
 PARAMS = dict.fromkeys("ab", np.float32(0))
 
@@ -65,7 +67,7 @@ def summarised(source):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(120), pytest.param(range(120, 240), marks=pytest.mark.sweep)], ids=str
+    "seeds", [range(40), pytest.param(range(40, 240), marks=pytest.mark.sweep)], ids=str
 )
 def test_every_counted_fault_is_in_the_summary_and_none_is_invented(tmp_path, seeds):
     for seed in seeds:
