@@ -22,6 +22,7 @@ from examples import char_transformer as chars
 from examples import gpt2
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
+_SGD = functools.partial(optax.sgd, momentum=0.9)
 _PACKAGES = ("asyncio", "email", "logging", "tkinter", "unittest", "xml", "http", "importlib")
 
 
@@ -157,8 +158,7 @@ def _resnet() -> Problem:
             x.mean((1, 2)) @ params["head"]["w"] + params["head"]["b"], batch[:, -1]
         )
 
-    sgd = functools.partial(optax.sgd, momentum=0.9)
-    return supervised(make_model, loss, digits(), 16, optimizer=sgd, rate=0.1, steps=60)
+    return supervised(make_model, loss, digits(), 16, optimizer=_SGD, rate=0.1, steps=60)
 
 
 def _gpt(width: int, batch: int, **options: Any) -> Problem:
@@ -174,9 +174,10 @@ TUNING: dict[str, Callable[[], Problem | Ppo]] = {
     "GPT of width 128, AdamW": lambda: _gpt(128, 4, rate=3e-3),
     "GPT of width 64, Muon": lambda: _gpt(64, 8, optimizer=optax.contrib.muon),
     "PPO, Adam": Ppo,
+    "ResNet-18, SGD": _resnet,
 }
 SET_ASIDE: dict[str, Callable[[], Problem | Ppo]] = {
-    "ResNet-18, SGD": _resnet,
+    "E5, SGD": lambda: _encoder(E5, 2, 12, optimizer=_SGD, rate=0.1, steps=80),
     "E5, Lion": lambda: _encoder(E5, 2, 16, optimizer=optax.lion, rate=1e-4, steps=80),
     "GPT of width 96, Adafactor": lambda: _gpt(96, 6, optimizer=optax.adafactor, rate=3e-2),
 }

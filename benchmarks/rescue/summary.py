@@ -53,8 +53,12 @@ def _high_rates(problems: Sequence[Runs]) -> str:
 def _healthy(problems: Sequence[Runs]) -> str:
     methods = STABILIZE, ROLLBACK
     lost = np.array([[[runs.lost(x, baseline=BARE)] for x in methods] for runs in problems])
-    outcomes = [run for runs in problems for run in runs.get(ROLLBACK)]
-    lowered = [x.name for x in problems if any(run.rate_factor < 1 for run in x.get(STABILIZE))]
+    outcomes = [run for runs in problems for run in runs.get(ROLLBACK, baseline=BARE)]
+    lowered = [
+        x.name
+        for x in problems
+        if any(run.rate_factor < 1 for run in x.get(STABILIZE, baseline=BARE))
+    ]
     return (
         f"{_table(['Lost against the bare optimizer, %', *methods], problems, lost)}\n"
         f"Rolled back: {sum(run.rollbacks > 0 for run in outcomes)} of {len(outcomes)} runs. "
@@ -132,7 +136,7 @@ def plot(problems: Sequence[Runs], path: Path) -> None:
             losses = [
                 np.mean([min(r.loss, first) for r in runs.get(method, x)]) for x in (1, *HIGH)
             ]
-            axis.plot(runs.rate * np.array((1, *HIGH)), losses, "o-", color=colour, label=label)
+            axis.plot(runs.rate() * np.array((1, *HIGH)), losses, "o-", color=colour, label=label)
         axis.set(xlabel="learning rate", ylabel="held-out loss" if i % columns == 0 else "")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(path, dpi=90)

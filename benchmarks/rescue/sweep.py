@@ -45,8 +45,6 @@ class Runs:
         # A run of a real model takes too long for more than one seed. PPO is quick, and noisy.
         seeds = 16 if name.startswith("PPO") else 1 if self.case.group == REAL else 3
         self.seeds = range(101, 101 + seeds)
-        # The best rate of a healthy problem is that of its bare optimizer.
-        self.baseline = peers.BARE if self.case.group == HEALTHY else CLIPPING
 
     @functools.cached_property
     def _model(self) -> Any:
@@ -75,18 +73,17 @@ class Runs:
             Outcome(*self._kept(method, key, functools.partial(train, key[-1]))) for key in keys
         ]
 
-    @functools.cached_property
-    def rate(self) -> float:
-        """The best rate, on a grid of half decades: one that beats both of its neighbours."""
-        return self._kept("rate", "best", self._search)
+    def rate(self, baseline: str = CLIPPING) -> float:
+        """A method's best rate, on a grid of half decades: one that beats both its neighbours."""
+        return self._kept("rate", baseline, functools.partial(self._search, baseline))
 
-    def _search(self) -> float:
+    def _search(self, baseline: str) -> float:
         problem = getattr(self._model, "problem", self._model)
         if not problem.is_tuned:
             return problem.rate
 
         def loss(power: int) -> float:
-            runs = self._at(self.baseline, USUAL, 10 ** (power / 2), 1, 0.0)
+            runs = self._at(baseline, USUAL, 10 ** (power / 2), 1, 0.0)
             return float(np.mean([run.loss for run in runs]))
 
         power = round(2 * math.log10(problem.rate))
@@ -95,16 +92,22 @@ class Runs:
         return 10 ** (power / 2)
 
     def get(
-        self, method: str, times: float = 1, scenario: str = USUAL, setting: float = 0.0
+        self,
+        method: str,
+        times: float = 1,
+        scenario: str = USUAL,
+        setting: float = 0.0,
+        baseline: str = CLIPPING,
     ) -> list[Outcome]:
-        """One outcome for each seed, at some `times` the best rate."""
-        return self._at(method, scenario, self.rate, times, setting)
+        """One outcome for each seed, at some `times` the best rate of the baseline."""
+        return self._at(method, scenario, self.rate(baseline), times, setting)
 
     def lost(
         self, *args: Any, baseline: str = CLIPPING, baseline_scenario: str = USUAL, **kwargs: Any
     ) -> float:
         """The percent of the tuned run's progress that the runs of `get` lose, from 0 to 100."""
-        tuned, runs = self.get(baseline, 1, baseline_scenario), self.get(*args, **kwargs)
+        tuned = self.get(baseline, 1, baseline_scenario, baseline=baseline)
+        runs = self.get(*args, **kwargs, baseline=baseline)
         first, best, reached = (
             np.mean(x)
             for x in (

@@ -246,3 +246,12 @@ def test_what_is_kept_of_each_leaf_is_forgotten_after_a_rename():
     updates, state = jax.jit(tx.update)(optax.tree.ones_like(renamed), state, renamed)
     np.testing.assert_allclose(updates["b"], -0.001, rtol=1e-5)
     assert state.totals.limited.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("depth", "is_lowered"), [(9, False), (2, True)])
+def test_a_deep_model_may_predict_much_from_a_step_that_hardly_moves_it(depth, is_lowered):
+    """As a pretrained ResNet does under tuned SGD, whose steps predict the whole of its loss."""
+    params, grads = [np.eye(64, dtype="f4")] * depth, [np.ones((64, 64), "f4")] * depth
+    tx = gg.stabilize(optax.sgd(1e-4))
+    _, state = jax.jit(tx.update)(grads, tx.init(params), params, value=1e-4 * depth * 64**2)
+    assert (gg.read_report(state).rate_factor < 0.1) == is_lowered

@@ -35,6 +35,9 @@ _SPARSE = 0.25
 # it for good, so it is allowed less. Between these counts of matrices, the two are blended.
 _SHALLOW_GAIN, _DEEP_GAIN = 0.14, 0.026
 _SHALLOW_COUNT, _DEEP_COUNT = 3, 9
+# A step that hardly moves the matrices only swings across a sharp valley, as plain SGD does, and
+# leaves no mark. So in a deep model the predicted change counts for at most this many such moves.
+_MOST_OVER_GAIN = 6.0
 # A narrower matrix counts for a part of one, and one under the second width counts as a vector.
 _FULL_WIDTH, _LEAST_WIDTH = 64, 4
 # A matrix that shrinks its input by more than this is measured as if it did not, or a start from
@@ -116,7 +119,9 @@ def measure_load(
     )
     # A loss that starts at zero or below has no size to compare with.
     unit = jnp.where(scale.start > 0, unit, 0)
-    size = jnp.maximum(size, quotient(jnp.sum(density * trust * jnp.abs(moved.slopes)), unit))
+    predicted = quotient(jnp.sum(density * trust * jnp.abs(moved.slopes)), unit)
+    excess = jnp.maximum(quotient(predicted, _MOST_OVER_GAIN * size), 1)
+    size = jnp.maximum(size, predicted / excess**depth)
     is_setback = (unit > 0) & (scale.level - scale.best > 3 * unit)
     return memory._replace(scale=scale), Load(size, depth, is_setback)
 
