@@ -13,7 +13,7 @@ import rich.progress
 import optax_gradguard
 from optax_gradguard._diagnosis.diagnosis import as_json, diagnose_run
 from optax_gradguard._run.model.sources import Run
-from optax_gradguard._storage.files import local_path, replacing
+from optax_gradguard._storage.files import errors_naming, local_path, replacing
 from optax_gradguard._storage.opening import open_run
 from optax_gradguard._text.escaping import printable
 from optax_gradguard._views.page import is_page, render_page, require_page_extras
@@ -122,7 +122,8 @@ def _page_path(source: Path, output: str | None) -> Path:
 
 def _write_page(page: Path, content: bytes) -> None:
     if page.exists() and not page.is_file():  # A pipe or a device must stay what it is.
-        page.write_bytes(content)
+        with errors_naming(page):
+            page.write_bytes(content)
         return
     page.parent.mkdir(parents=True, exist_ok=True)
     with replacing(page, page.resolve().with_name(f"{uuid.uuid4().hex}.partial")) as file:
