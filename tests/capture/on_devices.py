@@ -108,3 +108,10 @@ def test_inside_shard_map_a_block_is_never_taken_for_the_whole(run, tmp_path):
     with pytest.raises(ValueError, match="blocks of one device"):
         gg.load_capture(tmp_path, (GOOD,))
     assert "around the mapped function" in captured.explain().hint
+
+
+def test_of_a_streams_replicas_one_writes(tmp_path):
+    with gg.writers.JsonlWriter(tmp_path / "run.jsonl") as writer:
+        tx = gg.writers.stream(gg.track_grad_norms(), writer)
+        jax.jit(mapped(lambda x: tx.update(x, tx.init(x))[0]))(np.full(4, 2, np.float32))
+    assert gg.load_history(writer.path).norms.tolist() == [[4]]

@@ -27,6 +27,7 @@ def test_the_first_process_writes_one_log_wherever_the_mesh_begins(tmp_path):
     assert len(list(tmp_path.glob("0/events/*"))) == bool(importlib.util.find_spec("tensorboardX"))
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:.*was cut off")
 def test_a_killed_process_keeps_every_write_that_returned(log):
     with start_python("-c", ENDLESS, log, cpu_devices=1) as process:

@@ -6,6 +6,7 @@ an array holds. It is at fault if it scores more than the argument whose next va
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -50,9 +51,6 @@ class ScoredLeaf(NamedTuple):
     clues: tuple[int, ...] = ()
     """The positions of further leaves, which give the traits of a count of bad gradients."""
 
-    def read(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(leaves[i] for i in (self.position, *self.clues))
-
 
 @jax.tree_util.register_static
 class FaultCheck:
@@ -78,11 +76,16 @@ class FaultCheck:
         self._slots = np.zeros((len(after), max([1, *map(len, sources)])), np.int32)
         for row, group in zip(self._slots, sources, strict=True):
             row[: len(group)] = [slots[leaf] for leaf in group]
+        self._positions = [
+            [i for leaf in side for i in (leaf.position, *leaf.clues)]
+            for side in (self._arguments, after)
+        ]
         self._codes = jax.jit(self._compare)
 
     def operands(self, before: Sequence[Any], after: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Picks what `codes` reads from the leaves of the arguments and of the results."""
-        return [x.read(before) for x in self._arguments], [x.read(after) for x in self.results]
+        old, new = self._positions
+        return [before[i] for i in old], [after[i] for i in new]
 
     def codes(self, old: list[Any], new: list[Any]) -> jax.Array:
         """The code of each result, without a wait for the step."""
@@ -122,11 +125,9 @@ class FaultCheck:
         if not on_one_cpu() or jax.sharding.get_abstract_mesh().manual_axes:
             return self._compare_scores(old, new)
         # A plain sum is much faster on a CPU, and is finite only if all of its terms are.
-        sums = [
-            jnp.sum(_real(x)).astype(jnp.float32)
-            for leaf, (x, *_) in zip(self.results, new, strict=True)
-            if leaf.measure == VALUES
-        ]
+        arrays = dict(zip(self._positions[1], new, strict=True))
+        values = [arrays[leaf.position] for leaf in self.results if leaf.measure == VALUES]
+        sums = [jnp.sum(_real(x)).astype(jnp.float32) for x in values]
         return lax.cond(
             jnp.isfinite(sum(sums, jnp.float32(0))),
             functools.partial(self._compare_scores, only_counts=True),
@@ -138,7 +139,8 @@ class FaultCheck:
     def _compare_scores(
         self, old: list[Any], new: list[Any], only_counts: bool = False, apart: bool = False
     ) -> jax.Array:
-        scored, values = [*self._arguments, *self.results], [*old, *new]
+        scored, arrays = [*self._arguments, *self.results], iter([*old, *new])
+        values = [tuple(itertools.islice(arrays, 1 + len(leaf.clues))) for leaf in scored]
         # Small arrays of one type are scored together, or a GPU would run a kernel for each.
         groups = collections.defaultdict(list)
         for i, (leaf, operands) in enumerate(zip(scored, values, strict=True)):
@@ -155,7 +157,7 @@ class FaultCheck:
         scores = jnp.concatenate(parts)
         before, (after, traits) = (
             scores[slots[self._slots], 0].max(1),
-            scores[slots[1 + len(old) :]].T,
+            scores[slots[1 + len(self._arguments) :]].T,
         )
         return (_bit(NEW, after > before) + _bit(HELD, before > 0) + traits).astype(jnp.uint8)
 
