@@ -8,7 +8,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, cast
 
 import safer
 import xopen
@@ -43,7 +43,7 @@ def errors_naming(path: Path | str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, partial: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, partial: Path) -> Iterator[Any]:
     """Opens the new file `partial`, which takes the place of `path` once it is whole and on disk.
 
     Raises:
@@ -52,7 +52,7 @@ def replacing(path: Path, partial: Path) -> Iterator[IO[bytes]]:
     with errors_naming(path), safer.open(path, "wb", temp_file=partial) as file:
         yield file
         file.flush()
-        os.fsync(file.fileno())
+        os.fsync(cast(io.IOBase, file).fileno())
 
 
 def read_lines(path: Path, on_progress: Callable[[int], None]) -> Iterator[str]:

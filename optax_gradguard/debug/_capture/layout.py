@@ -163,7 +163,7 @@ def _may_raise(step_fn: Callable[..., Any], args: Any, kwargs: Any) -> bool:
     """Whether a jitted step can stop half way, which would lose the arrays that it was donated."""
     program = eqx.filter_make_jaxpr(step_fn)(*args, **kwargs)[0]
     names = (eqn.primitive.name for body in walk(program) for eqn in body.eqns)
-    return jax.config.jax_debug_nans or any("callback" in name for name in names)
+    return jax.debug_nans.value or any("callback" in name for name in names)
 
 
 def is_traced(x: Any) -> bool:
