@@ -14,11 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import optax_gradguard as gg
 from optax_gradguard.__main__ import main
-from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.stabilize_state import SPARE_ROWS, SPARE_SCALARS
-from optax_gradguard._signals import SIGNALS, Shape, Signal, StepInputs, Total, in_slots
+from optax_gradguard._signals import SIGNALS, Shape, Signal, Total, in_slots
 from optax_gradguard._storage.loading import read_log
-from optax_gradguard._transforms.rings import fill_slots, write_step
 from tests.writers.runs import history_of, write
 
 MADE_UP = [
@@ -69,14 +67,7 @@ def states():
     """The state after each of three steps, with losses of 3, 2 and 1."""
     tx, params = gg.stabilize(optax.sgd(1e-3), history=2), {"a": np.ones(2), "b": np.ones(2)}
 
-    @jax.jit
-    def update(old, grads, loss):
-        _, new = tx.update(grads, old, params, value=loss)
-        inputs = StepInputs(Rows(grads), Rows(grads), params, {"value": loss}, new.latest)
-        latest, totals = fill_slots("stabilize", new.latest, old.totals, inputs)
-        totals = new.totals._replace(spare_scalars=totals.spare_scalars)
-        ring = write_step(new.ring, latest.step, latest)
-        return new._replace(latest=latest, ring=ring, totals=totals)
+    update = jax.jit(lambda old, grads, loss: tx.update(grads, old, params, value=loss)[1])
 
     with pytest.MonkeyPatch.context() as patch:
         for signal in MADE_UP:

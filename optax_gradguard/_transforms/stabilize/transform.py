@@ -22,9 +22,11 @@ from optax_gradguard._jax.recomputing import with_copier
 from optax_gradguard._jax.reductions import is_foldable
 from optax_gradguard._measure.movement import LeafStep, measure_movement
 from optax_gradguard._measure.norms import check_ord, row_norms
+from optax_gradguard._signals import StepInputs
 from optax_gradguard._text.escaping import list_paths
 from optax_gradguard._transforms import moments
 from optax_gradguard._transforms.guard import Optimizer, guard_anomalous_norms
+from optax_gradguard._transforms.rings import fill_slots
 from optax_gradguard._transforms.stabilize import judging, limit, loss_watch, rate, record
 from optax_gradguard._transforms.stabilize.applying import final_updates, replicated
 from optax_gradguard._transforms.stabilize.inner import injected_rate, remembers_params
@@ -192,12 +194,14 @@ def stabilize(
             latest = record.describe_rows(
                 latest, moved, memory.rows.least_sizes, decision.shares, decision.limits, trains
             )
+            inputs = StepInputs(rows, asked_rows, params, extra_args, latest)
+            latest, totals = fill_slots("stabilize", latest, state.totals, inputs)
             new_state = StabilizeState(
                 steps_seen=step,
                 manifest=write_manifest(rows, previous=state.manifest, **about),
                 latest=latest,
                 ring=record.add_to_ring(state.ring, latest),
-                totals=record.add_to_totals(state.totals, latest, rollbacks, level),
+                totals=record.add_to_totals(totals, latest, rollbacks, level),
                 guard_state=guard_state,
                 memory=memory._replace(resumed_from=jnp.zeros_like(memory.resumed_from)),
             )
