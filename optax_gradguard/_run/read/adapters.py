@@ -41,7 +41,7 @@ _ROWS_OF_STABILIZE = {
 }
 
 
-class _Signals(NamedTuple):
+class _Gathered(NamedTuple):
     """What the states of one source have told so far of its steps, and of all since `init`."""
 
     rows: dict[str, np.ndarray]
@@ -64,26 +64,26 @@ def read_state(
     state = arrays[found.kind]
     manifest = read_manifest(state.manifest)
     subject = manifest.signal or ("update" if found.follows_optimizer else "gradient")
-    told = _Signals({}, {}, {}, Counter(), {}, {})
+    gathered = _Gathered({}, {}, {}, Counter(), {}, {})
     if found.kind == "stats":
         history, status = _read_statistics(state, manifest, subject)
-        _read_streamed_losses(arrays.get("stream"), history.steps, told)
-        return with_series(history, told.scalars), status
+        _read_streamed_losses(arrays.get("stream"), history.steps, gathered)
+        return with_series(history, gathered.scalars), status
     _require_width(manifest, state.steps_seen, len(state.leaf_norms), "norms")
     conduct = _ONLY_FLAGS if found.kind == "track" else manifest.conduct
-    fields = _read_norms(state, manifest, conduct, told)
+    fields = _read_norms(state, manifest, conduct, gathered)
     if "stabilize" in arrays:
-        _read_updates(arrays["stabilize"], fields["steps"], manifest.paths, told)
+        _read_updates(arrays["stabilize"], fields["steps"], manifest.paths, gathered)
         fields["_dry_run"] = read_manifest(arrays["stabilize"].manifest).dry_run
-    _read_streamed_losses(arrays.get("stream"), fields["steps"], told)
+    _read_streamed_losses(arrays.get("stream"), fields["steps"], gathered)
     step, paths = int(state.steps_seen), manifest.paths
     history = History(
         paths=paths,
         stacked=manifest.stacked,
         signal=subject,
-        signals=told.rows,
-        _totals=Totals(step, paths, +told.counts, told.firsts, told.status, conduct),
-        **step_columns(len(fields["steps"]), told.scalars, told.events),
+        signals=gathered.rows,
+        _totals=Totals(step, paths, +gathered.counts, gathered.firsts, gathered.status, conduct),
+        **step_columns(len(fields["steps"]), gathered.scalars, gathered.events),
         **fields,
     )
     done = getattr(state, "interventions", None)
@@ -106,7 +106,7 @@ def _at(marks: np.ndarray, values: np.ndarray | None = None) -> Series:
 
 
 def _read_norms(
-    state: Any, manifest: Manifest, conduct: Conduct | None, told: _Signals
+    state: Any, manifest: Manifest, conduct: Conduct | None, gathered: _Gathered
 ) -> dict[str, Any]:
     """The fields of a history that every tracker and guard has."""
     paths, width = manifest.paths, len(manifest.paths)
@@ -117,15 +117,15 @@ def _read_norms(
     if (done := getattr(state, "interventions", None)) is not None:
         if len(steps) and steps[-1] == state.steps_seen:
             actions[-1], clipped[-1] = done.actions[:width], done.globally_clipped
-        told.counts[SKIPS] = int(done.total_skips)
-        told.status["skip_streak"] = int(done.skip_streak)
+        gathered.counts[SKIPS] = int(done.total_skips)
+        gathered.status["skip_streak"] = int(done.skip_streak)
     bad_loss = loss_was_nonfinite(global_norm)
     global_norm[bad_loss] = [joint_norm(step, manifest.ord) for step in norms[bad_loss]]
-    told.events.update(global_clip=_at(clipped), nonfinite_loss=_at(bad_loss))
+    gathered.events.update(global_clip=_at(clipped), nonfinite_loss=_at(bad_loss))
     marks = ("exploding", "vanishing", "nonfinite")
     for mark, counts in zip(marks, state.ledger.verdict_counts, strict=True):
-        told.counts.update(by_leaf(mark, paths, counts))
-    told.firsts.update(by_leaf("nonfinite", paths, state.ledger.first_nonfinite))
+        gathered.counts.update(by_leaf(mark, paths, counts))
+    gathered.firsts.update(by_leaf("nonfinite", paths, state.ledger.first_nonfinite))
     return {
         "steps": steps.astype(np.int64),
         "norms": norms,
@@ -177,29 +177,31 @@ def _globally_clipped(
     return np.hypot.reduce(left, axis=1, initial=0) > conduct.max_global_norm
 
 
-def _read_updates(state: Any, steps: np.ndarray, paths: tuple[str, ...], told: _Signals) -> None:
+def _read_updates(
+    state: Any, steps: np.ndarray, paths: tuple[str, ...], gathered: _Gathered
+) -> None:
     """Adds the record of `stabilize`, at the steps of the guard inside it."""
     record, totals = _record_at(state, steps), state.totals
     is_kept = (record["step"] == steps) & (steps > 0)
     for name, field in _ROWS_OF_STABILIZE.items():
-        told.rows[name] = _kept_rows(record[field][:, : len(paths)], is_kept)
-    told.scalars["loss"] = _at(record["has_loss"] & is_kept, record["loss"])
+        gathered.rows[name] = _kept_rows(record[field][:, : len(paths)], is_kept)
+    gathered.scalars["loss"] = _at(record["has_loss"] & is_kept, record["loss"])
     went_to = record["rolled_back_to"]
-    told.events["rollback"] = _at((went_to > 0) & is_kept, went_to - 1)
-    told.events["diverged"] = _at(record["diverged"] & is_kept)
-    told.counts[ROLLBACKS] = int(totals.rollbacks)
-    told.counts.update(by_leaf("update/limited", paths, totals.limited))
-    told.counts.update(by_leaf("update/nonfinite", paths, totals.nonfinite))
-    told.firsts.update(by_leaf("update/nonfinite", paths, totals.first_nonfinite))
-    told.status.update(
+    gathered.events["rollback"] = _at((went_to > 0) & is_kept, went_to - 1)
+    gathered.events["diverged"] = _at(record["diverged"] & is_kept)
+    gathered.counts[ROLLBACKS] = int(totals.rollbacks)
+    gathered.counts.update(by_leaf("update/limited", paths, totals.limited))
+    gathered.counts.update(by_leaf("update/nonfinite", paths, totals.nonfinite))
+    gathered.firsts.update(by_leaf("update/nonfinite", paths, totals.first_nonfinite))
+    gathered.status.update(
         last_rollback=int(totals.last_rollback), diverged_since=int(totals.diverged_since)
     )
     if "rate_factor" not in record:  # Version 1 of the state ends here.
         return
-    told.events["left_whole"] = _at(record["left_whole"] & is_kept)
+    gathered.events["left_whole"] = _at(record["left_whole"] & is_kept)
     for name, field in ((RATE_FACTOR, "rate_factor"), ("update/peak_rate", "peak_rate")):
-        told.scalars[name] = _at((record[field] > 0) & is_kept, record[field])
-    _read_slots("stabilize", record, totals, is_kept, len(paths), told)
+        gathered.scalars[name] = _at((record[field] > 0) & is_kept, record[field])
+    _read_slots("stabilize", record, totals, is_kept, len(paths), gathered)
 
 
 def _record_at(state: Any, steps: np.ndarray) -> dict[str, np.ndarray]:
@@ -222,7 +224,7 @@ def _read_slots(
     totals: Any,
     is_kept: np.ndarray,
     width: int,
-    told: _Signals,
+    gathered: _Gathered,
 ) -> None:
     """Adds the signals that are declared with a slot in a kind of state."""
     for signal in in_slots(kind):
@@ -232,23 +234,23 @@ def _read_slots(
         match signal.shape:
             case Shape.ROW_NUMBERS:
                 rows = np.where(is_set, values, np.nan)
-                told.rows[signal.name] = _kept_rows(rows[:, :width], is_kept)
+                gathered.rows[signal.name] = _kept_rows(rows[:, :width], is_kept)
             case Shape.ROW_MARKS:
-                told.rows[signal.name] = _kept_rows(is_set[:, :width], is_kept)
+                gathered.rows[signal.name] = _kept_rows(is_set[:, :width], is_kept)
             case Shape.NUMBER:
-                told.scalars[signal.name] = _at(is_set & is_kept, values)
+                gathered.scalars[signal.name] = _at(is_set & is_kept, values)
             case Shape.EVENT:
-                told.events[signal.name] = _at(is_set & is_kept)
+                gathered.events[signal.name] = _at(is_set & is_kept)
         if signal.total != Total.NONE:
-            told.counts[signal.name, None] = int(totals.spare_scalars[signal.slot])
+            gathered.counts[signal.name, None] = int(totals.spare_scalars[signal.slot])
 
 
-def _read_streamed_losses(stream: Any, steps: np.ndarray, told: _Signals) -> None:
+def _read_streamed_losses(stream: Any, steps: np.ndarray, gathered: _Gathered) -> None:
     if stream is None:
         return
     places = steps % len(stream.losses)
     streamed = _at((stream.loss_steps[places] == steps) & (steps > 0), stream.losses[places])
-    told.scalars["loss"] = latest_values(told.scalars.get("loss", streamed), streamed)
+    gathered.scalars["loss"] = latest_values(gathered.scalars.get("loss", streamed), streamed)
 
 
 def _read_statistics(state: Any, manifest: Manifest, subject: str) -> tuple[History, StatsStatus]:
