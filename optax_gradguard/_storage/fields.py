@@ -118,11 +118,13 @@ def pack_measured(record: dict[str, Any], code: str, width: int) -> dict[str, by
 
 def measurement(packed: dict[str, bytes], code: str, paths_hash: int) -> int:
     """A hash of what a step measured, which is the same whatever dtype it was written in."""
-    values = np.frombuffer(packed["norms"] + packed["global_norm"], code)
-    with np.errstate(over="ignore"):
-        single = values.astype(np.float32, copy=False)
-    is_exact = code == "f" or np.array_equal(single, values, equal_nan=True)
-    return hash((paths_hash, (single if is_exact else values).tobytes(), packed["skipped"]))
+    data = packed["norms"] + packed["global_norm"]
+    if code == "d":
+        with np.errstate(over="ignore"):
+            single = np.frombuffer(data).astype(np.float32)
+        if np.array_equal(single, np.frombuffer(data), equal_nan=True):
+            data = single.tobytes()
+    return hash((paths_hash, data, packed["skipped"]))
 
 
 def pack(name: str, values: Any, code: str, width: int) -> bytes:
