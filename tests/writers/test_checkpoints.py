@@ -1,4 +1,5 @@
 import asyncio
+import json
 import logging
 import shutil
 import sys
@@ -108,6 +109,15 @@ def test_a_wrapper_is_one_source_and_a_snapshot_is_none(tmp_path):
     assert (source.name, "weight/norm" in source.history.signals) == ("opt", True)
 
 
+def test_a_checkpoint_needs_none_of_the_devices_that_it_names(cli, tmp_path):
+    folder = save(tmp_path / "c", states()[2])
+    absent = json.dumps({"sharding_type": "SingleDeviceSharding", "device_str": "cuda:99"})
+    leaves = json.loads((folder / "_sharding").read_text())
+    (folder / "_sharding").write_text(json.dumps(dict.fromkeys(leaves, absent)))
+    assert leaves and "['a'] had norm 30" in cli("show", folder)
+
+
+@pytest.mark.sweep
 def test_a_checkpoint_from_a_mesh_needs_none_of_its_devices(cli, tmp_path):
     finish(start_python("-c", SAVE_FROM_A_MESH, tmp_path / "mesh", cpu_devices=4))
     assert "['w'] had norm 20 against a bound of 1" in cli("show", tmp_path / "mesh")
