@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -14,6 +14,11 @@ import numpy as np
 from optax_gradguard._core.paths import Keys, contents, flatten_with_keys, has_norm
 from optax_gradguard._core.patterns import Pattern, matcher, require_matches
 from optax_gradguard._text.escaping import list_paths
+
+
+def row_counts(layers: Iterable[int | None]) -> list[int]:
+    """How many rows each of some leaves has, given its `layers`."""
+    return [1 if count is None else count for count in layers]
 
 
 def row_paths(path: str, layers: int | None) -> list[str]:

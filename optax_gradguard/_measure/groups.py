@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_gradguard._core.rows import row_counts
 from optax_gradguard._jax.devices import on_one_device
 
 # A stack is a copy. Up to this size that costs less than a reduction of the leaf's own.
@@ -35,7 +36,7 @@ def group_leaves(values: Sequence[jax.Array], layers: Sequence[int | None]) -> l
         # Across devices, leaves may be sharded in different ways, and stacking would move them.
         stack = n is None and x.size <= _SMALL_LEAF and on_one_device()
         groups[(x.shape, x.dtype) if stack else i].append(i)
-    starts = np.cumsum([0, *(1 if n is None else n for n in layers)])
+    starts = np.cumsum([0, *row_counts(layers)])
     return [
         Group(
             leaves=[values[i] for i in members],
@@ -45,3 +46,10 @@ def group_leaves(values: Sequence[jax.Array], layers: Sequence[int | None]) -> l
         for alike in groups.values()
         for members in (alike[i : i + _MOST_STACKED] for i in range(0, len(alike), _MOST_STACKED))
     ]
+
+
+def in_row_order(groups: Sequence[Group], results: Sequence[jax.Array]) -> jax.Array:
+    """Joins the results of all groups, whose first axis counts rows, in flatten order."""
+    order = np.argsort(np.concatenate([group.rows for group in groups]))
+    packed = jnp.concatenate(results)
+    return packed if (np.diff(order) == 1).all() else packed[order]

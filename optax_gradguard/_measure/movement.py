@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_gradguard._core.rows import row_counts
 from optax_gradguard._jax.devices import (
     AxisName,
     Shards,
@@ -18,7 +19,7 @@ from optax_gradguard._jax.devices import (
 )
 from optax_gradguard._jax.fences import unshared
 from optax_gradguard._jax.reductions import FOLDED, fold, is_foldable, sum_each
-from optax_gradguard._measure.groups import group_leaves
+from optax_gradguard._measure.groups import group_leaves, in_row_order
 from optax_gradguard._measure.norms import widen
 
 LARGEST_UPDATE = 1e14
@@ -160,8 +161,7 @@ def _measure_tangents(static: _Static, large: Any, primals: Any, tangents: Any) 
 
 
 def _shards(steps: Sequence[LeafStep], static: _Static) -> Shards:
-    counts = [1 if n is None else n for n in static.layers]
-    return Shards([step.update for step in steps], counts, static.axis_name)
+    return Shards([step.update for step in steps], row_counts(static.layers), static.axis_name)
 
 
 class _Member(NamedTuple):
@@ -192,10 +192,7 @@ def _sum_rows(steps: Sequence[LeafStep], static: _Static, large: tuple[bool, ...
             continue
         step = jax.tree.map(lambda *x: jnp.stack(x), *alike) if len(alike) > 1 else alike[0]
         sums.append(all_rows(_sum_elements(step, len(alike) > 1, group.by_row, static.dtype)))
-    order = np.argsort(np.concatenate([group.rows for group in groups]))
-    packed = jnp.concatenate(sums)
-    packed = packed if (np.diff(order) == 1).all() else packed[order]
-    return _shards(steps, static).sum(packed.T)
+    return _shards(steps, static).sum(in_row_order(groups, sums).T)
 
 
 def _terms(step: LeafStep, by_leaf: bool) -> _Sums:

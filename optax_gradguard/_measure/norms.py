@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_gradguard._core.rows import Leaf, Rows
+from optax_gradguard._core.rows import Leaf, Rows, row_counts
 from optax_gradguard._jax.devices import (
     AxisName,
     Shards,
@@ -22,7 +22,7 @@ from optax_gradguard._jax.devices import (
 )
 from optax_gradguard._jax.fences import unfolded
 from optax_gradguard._jax.reductions import Reduce, sums_with_fallback
-from optax_gradguard._measure.groups import group_leaves
+from optax_gradguard._measure.groups import group_leaves, in_row_order
 
 
 def check_ord(ord: Any, *, any_order: bool = False) -> float:
@@ -104,7 +104,7 @@ class _RowReducer:
         axis_name: AxisName | None,
     ) -> None:
         self.dtype = dtype
-        self.shards = Shards(values, [1 if n is None else n for n in layers], axis_name)
+        self.shards = Shards(values, row_counts(layers), axis_name)
         self.groups = group_leaves(values, layers)
 
     def reduce(self, function: Reduce, units: jax.Array | None = None) -> Any:
@@ -124,9 +124,8 @@ class _RowReducer:
         return jax.tree.map(self._pack, *results)
 
     def _pack(self, *results: jax.Array) -> jax.Array:
-        order = np.argsort(np.concatenate([group.rows for group in self.groups]))
-        packed = jnp.concatenate([all_rows(jnp.atleast_1d(x).astype(self.dtype)) for x in results])
-        return packed if (np.diff(order) == 1).all() else packed[order]
+        parts = [all_rows(jnp.atleast_1d(x).astype(self.dtype)) for x in results]
+        return in_row_order(self.groups, parts)
 
     def sum(
         self, function: Callable[[jax.Array], jax.Array], units: jax.Array | None = None

@@ -46,17 +46,13 @@ def row_statistics(
     """Measures every row of some leaves, given as the `value` and `layers` of each `Leaf`."""
     if not any(n != 0 for n in layers):
         return no_statistics(1, bins, dtype)
-    measure = functools.partial(_measure, layers=layers, bins=bins, dtype=dtype)
-    return with_auto_axes(measure, values)(values, threshold)
+    return with_auto_axes(functools.partial(_measure, layers, bins, dtype), values)(
+        values, threshold
+    )
 
 
 def _measure(
-    values: Sequence[jax.Array],
-    threshold: jax.Array,
-    *,
-    layers: tuple[int | None, ...],
-    bins: int,
-    dtype: np.dtype,
+    layers: tuple[int | None, ...], bins: int, dtype: np.dtype, values: Any, threshold: jax.Array
 ) -> Statistics:
     groups = group_leaves(lax.stop_gradient(values), layers)
     arrays, (_, by_row, rows) = [group.array() for group in groups], zip(*groups, strict=True)

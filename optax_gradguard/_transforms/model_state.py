@@ -15,7 +15,7 @@ from optax_gradguard._core.manifest import Conduct
 from optax_gradguard._core.model_guard_state import ModelGuardState
 from optax_gradguard._core.paths import flatten_with_keys, has_norm
 from optax_gradguard._core.patterns import Pattern
-from optax_gradguard._core.rows import Leaf, Rows
+from optax_gradguard._core.rows import Leaf, Rows, row_counts
 from optax_gradguard._core.state import GuardState, TrackState
 from optax_gradguard._jax import scopes
 from optax_gradguard._jax.devices import AxisName
@@ -128,7 +128,7 @@ class _ChangeMonitor(Monitor):
             sizes = row_norms(finite, self.ord, self.axis_name, state.steps_seen)
             # A leaf that starts at zero counts as if it held ones.
             elements = [math.prod(x.shape[x.layers is not None :]) for x in rows.leaves]
-            least = np.repeat(np.sqrt(elements), [1 if n is None else n for n in rows.layers])
+            least = np.repeat(np.sqrt(elements), row_counts(rows.layers))
             bound = _LARGEST_FIRST_CHANGE * jnp.maximum(sizes, least.astype(sizes.dtype))
             adapts = Baseline(*found.baselines[1]).seen > 0
             unsure = adapts & (

@@ -3,8 +3,9 @@
 import linecache
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
-from optax_gradguard._jax.replay.source import Frame, short_name
+from optax_gradguard._jax.replay.source import Frame, library_frames, short_name, user_frames
 from optax_gradguard._text.escaping import printable
 
 # With these columns, lines of context and items to a list, an origin fits a screen of 24 lines.
@@ -33,10 +34,10 @@ def render(headline: str, file: str | None, line: int | None, facts: Sequence[Fa
 
 
 def _listing(file: str | None, line: int | None) -> list[str]:
-    if file is None or line is None or not source_line(file, line).strip():
+    if file is None or line is None or not linecache.getline(file, line).strip():
         return []
     numbers = range(max(line - _CONTEXT, 1), line + _CONTEXT + 1)
-    texts = [source_line(file, number).rstrip().expandtabs(4) for number in numbers]
+    texts = [linecache.getline(file, number).rstrip().expandtabs(4) for number in numbers]
     texts = textwrap.dedent("\n".join(texts)).rstrip().split("\n")
     return [""] + [
         f"  {'>' if number == line else ' '} {number:>4} | {shorten(text)}".rstrip()
@@ -49,7 +50,7 @@ def inside(frames: Sequence[Frame]) -> list[Fact]:
     if not frames:
         return []
     file, line, _ = frames[-1]
-    return [("inside", where(frames[-1])), ("", shorten(source_line(file, line).strip()))]
+    return [("inside", where(frames[-1])), ("", shorten(linecache.getline(file, line).strip()))]
 
 
 def called_by(frames: Sequence[Frame]) -> list[Fact]:
@@ -58,9 +59,18 @@ def called_by(frames: Sequence[Frame]) -> list[Fact]:
     return list(zip(["called by", *[""] * len(callers)], callers, strict=False))
 
 
-def source_line(file: str, line: int) -> str:
-    """The text of a line, or `""` if Python has none."""
-    return linecache.getline(file, line)
+def place_fields(stack: Sequence[Frame], caller: Frame) -> dict[str, Any]:
+    """The fields in which an origin says where it is, given the stack of its operation."""
+    # Where the function is itself a framework's, the user's only line is the `caller` of ours.
+    frames = user_frames(stack) or (caller,)
+    file, line, _ = frames[-1]
+    return {
+        "file": file,
+        "line": line,
+        "source": linecache.getline(file, line).strip(),
+        "frames": frames,
+        "library_frames": library_frames(stack),
+    }
 
 
 def where(frame: Frame) -> str:

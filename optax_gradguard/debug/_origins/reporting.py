@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optax_gradguard._jax.replay.source import Frame, library_frames, user_frames
+from optax_gradguard._jax.replay.source import Frame
 from optax_gradguard.debug._calls.arguments import Arguments
 from optax_gradguard.debug._origins import hints
 from optax_gradguard.debug._origins.description import Description
 from optax_gradguard.debug._origins.elements import NAN
 from optax_gradguard.debug._origins.origin import NanOrigin
 from optax_gradguard.debug._origins.search import Birth, NotReproduced
-from optax_gradguard.debug._printing import source_line
+from optax_gradguard.debug._printing import place_fields
 
 
 def locate_or_say_why(
@@ -46,17 +46,7 @@ def report(
 ) -> NanOrigin:
     """The origin, but for what it affects."""
     stack = operation.stack if operation else ()
-    # Where the function is itself a framework's, the user's only line is the call to us.
-    frames = user_frames(stack) or (caller,)
-    origin = NanOrigin(
-        phase="forward",
-        file=frames[-1].file,
-        line=frames[-1].line,
-        source=source_line(frames[-1].file, frames[-1].line).strip(),
-        frames=frames,
-        library_frames=library_frames(stack),
-        hint="",
-    )
+    origin = NanOrigin(phase="forward", hint="", **place_fields(stack, caller))
     if operation:
         fields = ("primitive", "index", "operands", "value", "dtype", "iterations")
         values = {name: getattr(operation, name) for name in fields}

@@ -11,14 +11,13 @@ from optax_gradguard._jax.replay.sites import label_sites
 from optax_gradguard._jax.replay.source import (
     Frame,
     calling_frame,
-    library_frames,
     stack_of,
     user_frames,
 )
 from optax_gradguard._jax.replay.unsharding import outside_mesh, unshard
 from optax_gradguard.debug._calls.arguments import plain_settings
 from optax_gradguard.debug._calls.loss import LossCall
-from optax_gradguard.debug._printing import few, source_line, where
+from optax_gradguard.debug._printing import few, place_fields, where
 from optax_gradguard.debug._zeros import hints
 from optax_gradguard.debug._zeros.backward import find_lost
 from optax_gradguard.debug._zeros.following import End, Follower
@@ -135,21 +134,11 @@ class _Explainer:
         return [] if is_through else follower.within_loops(reach.ends)
 
     def _origin(self, cause: hints.Cause, others: list[End]) -> ZeroOrigin:
-        stack = stack_of(cause.op.path)
-        # Where `loss_fn` is itself a library function, the user's only line is the call to us.
-        frames = user_frames(stack) or (self._caller,)
-        last, hint = frames[-1], cause.hint
+        place = place_fields(stack_of(cause.op.path), self._caller)
+        last, hint = place["frames"][-1], cause.hint
         stacks = [
             user_frames(stack_of(end.op.path)) for end in others if not hints.is_aside(end.op)
         ]
         if lines := dict.fromkeys(where(x[-1]) for x in stacks if x and x[-1] != last):
             hint += f" Other paths from the leaf end at {', '.join(few(list(lines)))}."
-        source = source_line(last.file, last.line).strip()
-        return ZeroOrigin(
-            file=last.file,
-            line=last.line,
-            source=source,
-            frames=frames,
-            library_frames=library_frames(stack),
-            hint=hint,
-        )
+        return ZeroOrigin(hint=hint, **place)
