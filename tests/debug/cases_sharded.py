@@ -1,9 +1,5 @@
-"""Faults in programs that are spread over four devices.
+"""Faults in programs that are spread over four devices. `on_devices.py` checks them."""
 
-Run as a script, it checks them all. Simulated devices need a process of their own.
-"""
-
-import contextlib
 import functools
 
 import jax
@@ -103,21 +99,3 @@ def loop_and_constraint(kind):
         return (lax.with_sharding_constraint(x, NamedSharding(mesh, P())) @ w).sum()
 
     return fn, place(mesh)
-
-
-if __name__ == "__main__":
-    from optax_gradguard import find_nan_origin, observe_nonfinite
-
-    jax.config.update("jax_disable_most_optimizations", True)
-    for kind, is_set in (AxisType.Auto, False), (AxisType.Explicit, True):
-        with jax.set_mesh(make_mesh(kind)) if is_set else contextlib.nullcontext():
-            before = jax.sharding.get_abstract_mesh()
-            for name, expected in SHARDED.items():
-                fn, args = expected.build(kind)
-                origin = find_nan_origin(fn, *args)
-                assert expected.is_answered_by(origin), f"{name}, {kind}:\n{origin}"
-                print(name, kind, origin.primitive, origin.operands, origin.index)
-            assert jax.sharding.get_abstract_mesh() == before
-            observe = functools.partial(observe_nonfinite, callback=print, max_indices=4)
-            jax.jit(observe)(1 / place(make_mesh(kind))[1].T)
-            jax.effects_barrier()

@@ -4,9 +4,7 @@ import pytest
 from optax_gradguard.debug import find_nan_origin
 from tests.debug.cases_control import CONTROL
 from tests.debug.cases_layers import LAYERS
-from tests.debug.cases_sharded import SHARDED
 from tests.debug.cases_small import SMALL
-from tests.support import finish, start_python
 
 CASES = SMALL | LAYERS | CONTROL
 
@@ -28,9 +26,3 @@ def test_finds_the_line_phase_and_iteration(name):
     assert {frame.file for frame in origin.frames} == {case.file}
     assert not np.isfinite(origin.value)
     assert len(str(origin).splitlines()) <= 24
-
-
-def test_sees_through_sharded_arrays_and_shard_map():
-    output = finish(start_python("-m", "tests.debug.cases_sharded", cpu_devices=4))
-    assert [output.count(name) for name in SHARDED] == [2] * len(SHARDED)
-    assert output.count("3 [ 5 13 21 -1]") == 2

@@ -12,7 +12,7 @@ from jax import lax
 
 import optax_gradguard as gg
 from tests.debug.cases_zero import CASES, straight_round
-from tests.support import ROOT, finish, import_nnx, python_blocks, start_python
+from tests.support import ROOT, import_nnx, python_blocks
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -222,8 +222,3 @@ def test_the_manual_shows_what_its_code_prints(capsys):
     shown = [" ".join(x.split()) for x in lines if x.startswith(("example", "  leaves", "  hint"))]
     assert len(shown) == 6
     assert [line for line in shown if line not in page] == []
-
-
-def test_sees_through_sharded_arrays_and_shard_map():
-    tests = ROOT / "tests" / "debug" / "zeros_on_devices.py"
-    finish(start_python("-m", "pytest", "-q", "--tb=short", tests, cpu_devices=4))

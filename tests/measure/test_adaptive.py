@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,16 +9,25 @@ import pytest
 import optax_gradguard as gg
 from tests.support import scan_updates
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+LONGEST = 1000
+
 
 def noisy(steps, spread=0.1, seed=0):
     return np.exp(spread * np.random.default_rng(seed).normal(size=steps))
 
 
+@functools.partial(jax.jit, static_argnames=("action", "min_norm", "max_norm"))
+def last_state(norms, **arguments):
+    tx = gg.guard_anomalous_norms(optax.sgd(0.1), history=LONGEST, **arguments)
+    return scan_updates(tx, jnp.zeros(()), norms)[1]
+
+
 def flagged_steps(norms, field="exploding", **arguments):
     """The indices of `norms` at which one leaf gets a verdict."""
-    tx = gg.guard_anomalous_norms(optax.sgd(0.1), history=len(norms), **arguments)
-    _, state, _ = scan_updates(tx, jnp.zeros(()), jnp.asarray(norms, jnp.float32))
-    return np.flatnonzero(getattr(gg.read_history(state), field)).tolist()
+    # Runs of one length share their compiled code.
+    state = last_state(np.pad(np.float32(norms), (0, LONGEST - len(norms))), **arguments)
+    return np.flatnonzero(getattr(gg.read_history(state), field)[: len(norms)]).tolist()
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])

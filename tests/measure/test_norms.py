@@ -34,8 +34,20 @@ def either_path(request, monkeypatch):
     norms._row_norms.clear_cache()
 
 
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("ord", [2, "fro", 1, np.inf, 1.5, 40, 0, 0.5, -2, -np.inf])
+@pytest.mark.usefixtures("x64", "quick_compiles")
+@pytest.mark.parametrize(
+    "ord",
+    [
+        2,
+        "fro",
+        1,
+        np.inf,
+        40,
+        0,
+        -2,
+        *(pytest.param(x, marks=pytest.mark.sweep) for x in (1.5, 0.5, -np.inf)),
+    ],
+)
 def test_norms_agree_with_numpy(ord):
     @settings(max_examples=25)
     @given(seed=st.integers(0, 2**32), size=st.floats(0, 1))

@@ -1,5 +1,7 @@
 """Where the adaptive bound draws the line between a level that keeps coming back and spikes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,10 +89,16 @@ def test_what_0_1_0_learned_means_the_same():
     assert found.tolist() == [True] * 22 + [False] * 2
 
 
-def verdicts_of_a(action, **grads):
+@functools.partial(jax.jit, static_argnums=0)
+def _masks_of_a(action, grads):
     tx = gg.guard_anomalous_norms(optax.sgd(0.1), action=action)
-    found = scan_updates(tx, arrays(a=0, b=0), arrays(**grads), look=lambda s: s.exploding_mask[0])
-    return np.flatnonzero(found[2]).tolist()
+    return scan_updates(tx, arrays(a=0, b=0), grads, look=lambda s: s.exploding_mask[0])[2]
+
+
+def verdicts_of_a(action, **grads):
+    # Runs of one length share their compiled code.
+    padded = {name: np.pad(np.float32(x), (0, 150 - len(x))) for name, x in grads.items()}
+    return np.flatnonzero(_masks_of_a(action, padded)[: len(grads["a"])]).tolist()
 
 
 @pytest.mark.parametrize("action", ["clip", "flag", "skip_leaf"])

@@ -28,7 +28,8 @@ def make_tx(name, **arguments):
     return gg.guard_anomalous_norms(ADAM, action=name, max_global_norm=2, history=4, **arguments)
 
 
-SWEPT = [*(name for name in ACTIONS if name not in ("clip", "skip_leaf")), "ord=inf", "ord=3"]
+SWEPT = ["track", *(name for name in ACTIONS if name != "clip"), "ord=inf", "ord=3"]
+TRACK_AND_SKIP = [pytest.param(name, marks=pytest.mark.sweep) for name in ("track", "skip_leaf")]
 
 
 def gradients():
@@ -77,7 +78,7 @@ def ours(state):
     ("layout", "name"),
     [
         *(pytest.param(x, "clip", marks=pytest.mark.sweep) for x in LAYOUTS if x != GRID),
-        *((GRID, name) for name in ["track", "clip", "skip_leaf"]),
+        (GRID, "clip"),
         *(pytest.param(GRID, name, marks=pytest.mark.sweep) for name in SWEPT),
     ],
 )
@@ -132,9 +133,7 @@ def state_specs(tx, specs):
 @pytest.mark.parametrize(
     "name",
     [
-        "track",
         "clip",
-        "skip_leaf",
         *(pytest.param(name, marks=pytest.mark.sweep) for name in SWEPT),
     ],
 )
@@ -234,7 +233,7 @@ def test_a_state_for_each_device_needs_an_axis_name():
         jax.eval_shape(step, grads, jax.vmap(tx.init)(grads))
 
 
-@pytest.mark.parametrize("name", ["track", "clip", "skip_leaf"])
+@pytest.mark.parametrize("name", ["clip", *TRACK_AND_SKIP])
 def test_pmap_reads_as_one_state(name):
     tx = make_tx(name)
 
@@ -252,7 +251,13 @@ def test_pmap_reads_as_one_state(name):
     assert_matches(jax.tree.map(lambda x: np.asarray(x)[0], (params, state)), on_one_device(name))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param(x, marks=() if x in ("data-parallel", GRID) else pytest.mark.sweep)
+        for x in LAYOUTS
+    ],
+)
 def test_a_whole_step_gains_few_all_reduces_and_nothing_else(layout):
     def count(tx):
         return collectives(TrainingStep(tx, layout, blocks=4, width=8).compiled)

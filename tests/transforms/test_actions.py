@@ -155,7 +155,13 @@ def test_an_equinox_module_of_booleans_is_a_mask():
     assert (updates.weight.sum(), updates.bias.sum()) == (0, 2)
 
 
-@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize(
+    "action",
+    [
+        pytest.param(x, marks=() if x in ("clip", "skip_leaf") else pytest.mark.sweep)
+        for x in ACTIONS
+    ],
+)
 @pytest.mark.usefixtures("standard_promotion")
 def test_stacked_layers_behave_like_separate_leaves(action):
     grads = np.random.default_rng(0).normal(size=(40, 3, 2, 4)).astype(np.float32)
@@ -189,7 +195,7 @@ def test_a_gradient_can_be_taken_through_the_guard():
     def total(grads):
         return tx.update(grads, tx.init(grads))[0].sum()
 
-    assert jax.grad(total)(jnp.zeros(2)).tolist() == [-1, -1]
+    assert jax.jit(jax.grad(total))(jnp.zeros(2)).tolist() == [-1, -1]
 
 
 def test_a_finite_run_gives_jax_debug_nans_no_false_alarm():

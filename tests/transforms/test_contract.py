@@ -36,7 +36,13 @@ def at(step):
     return jax.tree.map(lambda x: x[step], GRADS)
 
 
-@pytest.fixture(params=SUBJECTS)
+# These take every path through the code. The plain skip's tests add `skip_step`.
+QUICK = "track", "clip", "skip_leaf"
+
+
+@pytest.fixture(
+    params=[pytest.param(x, marks=() if x in QUICK else pytest.mark.sweep) for x in SUBJECTS]
+)
 def make(request):
     return functools.partial(SUBJECTS[request.param], wrap=lambda factory: factory)
 
@@ -93,9 +99,10 @@ def test_vmap_keeps_members_apart(make):
 
 
 WRAPPERS = {
-    "chain": lambda make: optax.chain(optax.identity(), make()),
-    "named_chain": lambda make: optax.named_chain(("first", optax.identity()), ("ours", make())),
-    "masked": lambda make: optax.masked(make(), {"a": True, "b": True}),
+    "masked_in_chains": lambda make: optax.named_chain(
+        ("first", optax.identity()),
+        ("ours", optax.chain(optax.identity(), optax.masked(make(), {"a": True, "b": True}))),
+    ),
     "inject_hyperparams": lambda make: make(
         wrap=lambda f: optax.inject_hyperparams(f, STATIC, hyperparam_dtype=jnp.float32)
     ),

@@ -9,7 +9,7 @@ import pytest
 import optax_gradguard as gg
 from tests.support import assert_same_bits
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
 
 def random_params(**shapes):

@@ -128,16 +128,17 @@ def test_a_recurring_level_trains_at_up_to_the_usual_size_of_the_whole_gradient(
     tx = gg.guard_anomalous_norms(optax.sgd(1.0), action=action)
     busy = np.arange(400) % 10 == 9
 
+    @jax.jit
     def last_update(other, level):
-        grads = arrays(expert=np.where(busy, level, 1e-7), other=np.full(400, other))
+        grads = arrays(expert=jnp.where(busy, level, 1e-7), other=jnp.full(400, other))
         _, state, _ = scan_updates(
             tx, arrays(expert=0, other=0), {k: x[:-1] for k, x in grads.items()}
         )
         return tx.update({k: x[-1] for k, x in grads.items()}, state)[0]
 
-    assert_same_bits(last_update(10, 3), arrays(expert=-3, other=-10))
-    assert last_update(1e-7, 3)["expert"] == pytest.approx(-0.5)
-    assert 10 < -last_update(10, 1e4)["expert"] < 15
+    assert_same_bits(last_update(10.0, 3.0), arrays(expert=-3, other=-10))
+    assert last_update(1e-7, 3.0)["expert"] == pytest.approx(-0.5)
+    assert 10 < -last_update(10.0, 1e4)["expert"] < 15
 
 
 NEED_A_GRADIENT = {

@@ -10,7 +10,7 @@ import pytest
 import optax_gradguard as gg
 from tests.support import finish, import_nnx, start_python
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
 
 def test_a_ref_is_measured_as_the_array_that_it_holds():

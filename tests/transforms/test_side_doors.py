@@ -103,8 +103,9 @@ def test_a_skipped_step_adds_nothing_to_a_meta_gradient(optimizer, skipped, deri
         return jnp.sum(jax.lax.scan(step, (params, tx.init(params)), faults)[0][0] ** 2)
 
     at = jnp.array([1.0, -2.0]), 0.1
-    found = derivative(final_loss)(at, gg.guard_anomalous_norms, jnp.zeros(3).at[skipped].set(NAN))
-    expected = derivative(final_loss)(at, lambda inner: inner, jnp.zeros(2))
+    differentiated = jax.jit(derivative(final_loss), static_argnums=1)
+    found = differentiated(at, gg.guard_anomalous_norms, jnp.zeros(3).at[skipped].set(NAN))
+    expected = differentiated(at, lambda inner: inner, jnp.zeros(2))
     assert all_finite(expected)
     assert_trees_all_close(found, expected, rtol=1e-4)
 

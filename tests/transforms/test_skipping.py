@@ -51,7 +51,11 @@ def numbers(tree):
     return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+def optimizers(*quick):
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.sweep) for x in OPTIMIZERS]
+
+
+@pytest.mark.parametrize("name", optimizers("adamw", "lbfgs", "multi_steps", "noisy"))
 def test_skipped_steps_might_never_have_come(name):
     inner = OPTIMIZERS[name]()
     run = numbers(train(gg.guard_anomalous_norms(inner, action="skip_step", max_norm=1e4), FAULTS))
@@ -63,7 +67,7 @@ def test_skipped_steps_might_never_have_come(name):
             assert_same_bits((new_params, new_state.inner_state), (params, state.inner_state))
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", optimizers("adafactor", "muon"))
 def test_skip_leaf_lets_no_nan_in(name):
     tx = gg.guard_anomalous_norms(OPTIMIZERS[name](), action="skip_leaf", max_norm=1e4)
     run = numbers(train(tx, FAULTS))

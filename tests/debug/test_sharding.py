@@ -1,0 +1,11 @@
+from pathlib import Path
+
+import pytest
+
+from tests.support import finish, start_python
+
+
+@pytest.mark.parametrize("part", ["not sweep", pytest.param("sweep", marks=pytest.mark.sweep)])
+def test_the_finders_see_through_sharded_arrays_and_shard_map(part):
+    tests = "-m", "pytest", "-q", "--tb=short", "-m", part, Path(__file__).parent / "on_devices.py"
+    finish(start_python(*tests, cpu_devices=4))
