@@ -78,5 +78,6 @@ TUNING: dict[str, Callable[[], Problem]] = {
     ),
     "VAE": _vae,
     "recurrent": lambda: on_characters(models.Elman, chars.loss_fn, batch=8),
+    "policy gradient": _policy_gradient,
 }
-SET_ASIDE: dict[str, Callable[[], Problem]] = {"flow": _flow, "policy gradient": _policy_gradient}
+SET_ASIDE: dict[str, Callable[[], Problem]] = {"flow": _flow}

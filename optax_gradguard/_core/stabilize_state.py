@@ -83,7 +83,7 @@ class LossScale(NamedTuple):
     seen: jax.Array
     """The losses taken in."""
     start: jax.Array
-    """The first of them, unless it proved to be an outlier."""
+    """The first of them, unless it proved to be an outlier, or a negative one soon followed."""
     latest: jax.Array
     level: jax.Array
     """Their moving mean."""

@@ -255,3 +255,19 @@ def test_a_deep_model_may_predict_much_from_a_step_that_hardly_moves_it(depth, i
     tx = gg.stabilize(optax.sgd(1e-4))
     _, state = jax.jit(tx.update)(grads, tx.init(params), params, value=1e-4 * depth * 64**2)
     assert (gg.read_report(state).rate_factor < 0.1) == is_lowered
+
+
+def test_a_loss_that_hovers_around_zero_is_no_measure_of_a_healthy_step():
+    """As a policy gradient's surrogate does, whose first value may have either sign."""
+
+    def factor(rate, first):
+        tx, values = gg.stabilize(optax.sgd(rate)), jnp.tile(jnp.array([0.001, -0.001]), 20)
+
+        def step(state, value):
+            return tx.update(jnp.ones(1), state, jnp.ones(1), value=value)[1], None
+
+        return jax.lax.scan(step, tx.init(jnp.ones(1)), first * values)[0].latest.rate_factor
+
+    factors = jax.vmap(factor)(jnp.array([0.04, 0.04, 4, 4]), jnp.array([1, -1, 1, -1]))
+    assert factors[:2].tolist() == [1, 1]
+    assert (factors[2:] < 0.05).all()

@@ -24,6 +24,9 @@ FIRST_STEPS = 12
 _SHARE_OF_LOSS, _SHARE_OF_PROGRESS = 0.06, 0.2
 # A change within this much of the batches' noise is small, even for a loss that is near zero.
 _SHALLOW_NOISE, _DEEP_NOISE = 1.0, 0.5
+# A loss that is zero or negative at first, as a policy gradient's is, has no size, and steps of
+# many times its noise are healthy. Tuned ones reach 16 times, and ruinous ones several hundred.
+_SIZELESS_NOISE = 30.0
 # A first loss this many times the next ones was a bad start, and is no measure of the run.
 _BAD_START = 10
 # The level of the loss rests on about five steps, so that it shows a setback soon.
@@ -114,11 +117,8 @@ def measure_load(
     scale = _follow_loss(memory.scale, loss)
     unit = _SHARE_OF_LOSS * jnp.maximum(scale.start, scale.level)
     unit += _SHARE_OF_PROGRESS * (scale.start - scale.best)
-    unit = jnp.maximum(
-        unit, (_SHALLOW_NOISE + depth * (_DEEP_NOISE - _SHALLOW_NOISE)) * scale.noise
-    )
-    # A loss that starts at zero or below has no size to compare with.
-    unit = jnp.where(scale.start > 0, unit, 0)
+    noises = _SHALLOW_NOISE + depth * (_DEEP_NOISE - _SHALLOW_NOISE)
+    unit = jnp.maximum(unit, jnp.where(scale.start > 0, noises, _SIZELESS_NOISE) * scale.noise)
     predicted = quotient(jnp.sum(density * trust * jnp.abs(moved.slopes)), unit)
     excess = jnp.maximum(quotient(predicted, _MOST_OVER_GAIN * size), 1)
     size = jnp.maximum(size, predicted / excess**depth)
@@ -132,7 +132,7 @@ def _follow_loss(old: LossScale, loss: jax.Array) -> LossScale:
     noise = old.noise + (jnp.abs(loss - old.latest) - old.noise) / jnp.maximum(count - 1, 1)
     new = LossScale(
         seen=seen,
-        start=jnp.where(is_first, loss, old.start),
+        start=jnp.where(is_first | (is_early & (loss < 0) & (old.start > 0)), loss, old.start),
         latest=loss,
         level=old.level + jnp.maximum(1 / count, _LEVEL_RATE) * (loss - old.level),
         best=old.best,
