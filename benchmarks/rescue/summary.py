@@ -71,15 +71,21 @@ def _advice(problems: Sequence[Runs]) -> str:
         return times / float(np.median([run.advised_fold for run in runs.get(STABILIZE, times)]))
 
     rates = np.array([[advised(runs, x) for x in HIGH] for runs in problems])
+    # Clipping shortens the steps of SGD, so a rate that suits it bare is then too low.
     lost = np.array(
-        [[runs.lost(CLIPPING, x) for x in own] for runs, own in zip(problems, rates, strict=True)]
+        [
+            [[runs.lost(method, x) for x in own] for method in (CLIPPING, BARE)]
+            for runs, own in zip(problems, rates, strict=True)
+        ]
     )
     rows = (
-        [_name(runs), ", ".join(f"{x:.2g}" for x in own), ", ".join(f"{x:.1f}" for x in cells)]
+        [_name(runs), ", ".join(f"{x:.2g}" for x in own)]
+        + [", ".join(f"{x:.1f}" for x in cell) for cell in cells]
         for runs, own, cells in zip(problems, rates, lost, strict=True)
     )
-    table = markdown_table(["", "Advised rate, over the tuned one", "Lost, %"], rows)
-    return f"{table}\nWithin 5%: {(lost <= 5).sum()} of {lost.size}.\n"
+    header = ["", "Advised rate, over the tuned one", "Lost with clipping, %", "Lost bare, %"]
+    within = " and ".join(map(str, (lost <= 5).sum((0, 2))))
+    return f"{markdown_table(header, rows)}\nWithin 5%: {within} of {rates.size}.\n"
 
 
 def _other_schedules(problems: Sequence[Runs]) -> str:
@@ -112,7 +118,7 @@ TABLES: dict[str, tuple[Table, tuple[str, ...]]] = {
     "Real models at 10 and 100 times their rate": (_high_rates, (REAL,)),
     "Small models at 10 and 100 times their rate": (_high_rates, (SMALL,)),
     "Tuned runs and healthy problems": (_healthy, (REAL, SMALL, HEALTHY)),
-    "The advised rate, with clipping": (_advice, (REAL, SMALL)),
+    "The advised rate": (_advice, (REAL, SMALL)),
     "Other schedules": (_other_schedules, (SMALL,)),
     "Injected faults": (_injected, (SMALL,)),
 }
@@ -121,9 +127,9 @@ TABLES: dict[str, tuple[Table, tuple[str, ...]]] = {
 
 def plot(problems: Sequence[Runs], path: Path) -> None:
     """Draws the held-out loss against the learning rate."""
-    columns = min(len(problems), 3)
+    columns = min(len(problems), 5)
     lines = -(-len(problems) // columns)
-    figure = Figure(figsize=(3.3 * columns, 2.2 * lines + 0.5), layout="constrained")
+    figure = Figure(figsize=(2.8 * columns, 2.2 * lines + 0.5), layout="constrained")
     styles = {
         CLIPPING: ("clipping, in apply_if_finite", "#d55e00"),
         STABILIZE: (STABILIZE, "#0072b2"),
