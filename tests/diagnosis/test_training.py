@@ -118,3 +118,8 @@ def test_one_step_under_the_default_guard_is_unknown_and_gets_no_advice_it_follo
     assert (diagnosis.verdict, diagnosis.findings) == ("unknown", ())
     assert "max_norm" not in str(diagnosis)
     assert "`" not in str(diagnosis)
+
+
+def test_weights_that_start_tiny_take_large_steps_at_a_healthy_rate():
+    diagnosis = gg.diagnose(train(optax.adam(0.02), optax.tree.scale(0.01, mlp())))
+    assert (diagnosis.verdict, diagnosis.findings) == ("healthy", ())

@@ -27,6 +27,8 @@ _FAR_OVER_THE_LIMIT = 7.0
 # Weights that have far to go take large steps too, but each is close to the way downhill.
 _STRAIGHT = -0.65
 _RUNAWAY = 10.0
+# A rate is tuned only to within about this factor, so a milder cut is nothing to report.
+_LOWERED = 0.5
 _LEARNING_RATE = re.compile(r"(^|[/_])(lr|learning_rate|peak_rate)$", re.IGNORECASE)
 
 
@@ -52,7 +54,7 @@ def _by_factor(case: Case) -> Iterator[Finding]:
     """The run ends with a lowered rate. One that was cut for a while and let go is no fault."""
     factors = np.nan_to_num(case.history.scalars[RATE_FACTOR][case.indices], nan=1)
     factor, last = float(np.median(factors[-LEAST_STEPS:])), case.step_at(case.indices[-1])
-    if factor > 0.5 or last < LEAST_STEPS:
+    if factor > _LOWERED or last < LEAST_STEPS:
         return
     free = np.flatnonzero(factors[: -LEAST_STEPS // 2] == 1)
     began = case.step_at(case.indices[free[-1] + 1 if free.size else 0])
@@ -123,6 +125,10 @@ def _by_steps(case: Case) -> Iterator[Finding]:
         return
     first = int(is_large.argmax())
     is_far = (sizes > _FAR_TOO_LARGE) & ~(over < _FAR_OVER_THE_LIMIT) & (cosines > _STRAIGHT)
+    # Weights that start small take large steps too, and the factor of a dry run allows for them.
+    is_far &= RATE_FACTOR not in case.history.scalars or bool(
+        (case.history.scalars[RATE_FACTOR] <= _LOWERED).any()
+    )
     is_harmed = _is_harmed(case, first, int(np.flatnonzero(is_large)[-1]))
     if not (case.is_limited or is_harmed or is_far.any()) or _gradient_grew_first(case, first):
         return
