@@ -6,6 +6,8 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from optax_gradguard._storage.files import local_path
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -42,9 +44,9 @@ def profile_call(
             f"`function` must be callable, got {type(function).__name__}. Pass the function and "
             "then its arguments, as in profile_call(log_dir, train_step, params, batch)."
         )
-    if not isinstance(log_dir, str | os.PathLike):
-        raise TypeError(f"`log_dir` must be a string or a path, got {type(log_dir).__name__}.")
-    with jax.profiler.trace(os.fspath(log_dir)):
+    # The profiler can write to a bucket, but `pathlib` spoils its address.
+    folder = log_dir if isinstance(log_dir, str) else str(local_path(log_dir, "log_dir"))
+    with jax.profiler.trace(folder):
         result = function(*args, **kwargs)
         jax.block_until_ready(result)
         jax.effects_barrier()

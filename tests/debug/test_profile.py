@@ -63,6 +63,8 @@ def test_wrong_arguments_start_no_trace(tmp_path):
         gg.profile_call(tmp_path, jnp.ones(2))
     with pytest.raises(TypeError, match="`log_dir`"):
         gg.profile_call(None, print)
+    with pytest.raises(ValueError, match="`log_dir` must be on a local"):
+        gg.profile_call(type(tmp_path)("gs://bucket/traces"), print)
     assert not list(tmp_path.iterdir())
 
 
