@@ -63,7 +63,7 @@ bench-reports: $(VENV)/has-test
 
 bench-more: $(VENV)/has-test
 	for name in sharding element_stats nan_speed step_speed nan_observe capture \
-		bad_examples report_page record; do \
+		bad_examples report_page record growth; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 test-loggers: $(VENV)/has-loggers

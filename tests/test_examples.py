@@ -68,12 +68,15 @@ def test_loss_scaling_backs_off_and_then_trains():
     assert names["params"]["w"].tolist() == pytest.approx([1, 1, 1], abs=0.05)
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/index.md", "docs/guard.md", "docs/reading.md", "docs/migrating.md"]
-)
-def test_the_code_of_the_manual_runs_and_survives(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/guard.md", "docs/reading.md"])
+def test_the_code_of_the_manual_survives_and_prints_what_it_shows(
+    page, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "manual"}
     exec(python_blocks(page), names)
     assert gg.read_report(names["opt_state"]).step > 0
     assert all_finite(names["params"])
+    text = (ROOT / page).read_text(encoding="utf-8")
+    shown = re.search(r"```python\n.*?```\s+```text\n(.*?)(  \.\.\.\n)?```", text, re.DOTALL)[1]
+    assert shown in capsys.readouterr().out

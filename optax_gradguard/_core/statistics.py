@@ -18,9 +18,9 @@ class StatsState(NamedTuple):
         max_abs: Its largest absolute value, likewise.
         vanishing_counts: How many of its elements are under the threshold.
         sizes: How many elements it has. Both are floats, as a leaf may outgrow int32.
-        bin_counts: Private: its histogram's counts.
+        bin_counts: Private: its histogram's counts, and last that of the non-finite elements.
         bin_edges: Private: the edges. There is just one if no histograms are kept.
-        bin_summary: Private: the extremes and moments.
+        bin_summary: Private: minimum, maximum, sum, sum of squares, mean and standard deviation.
         manifest: Private: the paths and the format version.
     """
 

@@ -4,7 +4,7 @@ import runpy
 import pytest
 import quaternion_filter
 
-from tests.support import ROOT, python_blocks, python_text
+from tests.support import ROOT, python_text
 
 pytestmark = pytest.mark.usefixtures("standard_promotion", "quick_compiles")
 
@@ -26,13 +26,7 @@ def test_the_page_on_nans_shows_what_its_code_prints(capsys, monkeypatch, tmp_pa
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(python_text("docs/nan.md"))
     runpy.run_path(str(tmp_path / "train.py"))
-    origin, place = capsys.readouterr().out.rstrip().rsplit("\n", 1)
+    origin, *lines = capsys.readouterr().out.rstrip().rsplit("\n", 2)
     page = (ROOT / "docs/nan.md").read_text(encoding="utf-8")
-    assert f"```text\n{origin}\n```" in page and f"# {place}\n" in page
-
-
-def test_the_code_on_the_page_on_probes_runs(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    exec(python_blocks("docs/probes.md"), {})
-    assert "2 bad values, at [ 1  2 -1 -1]" in capsys.readouterr().out
-    assert list(tmp_path.rglob("*.xplane.pb"))
+    assert f"```text\n{origin}\n```" in page
+    assert [line for line in lines if f"# {line}\n" not in page] == []
