@@ -67,12 +67,15 @@ def judge_run(
 ) -> tuple[StabilizeMemory, Course, jax.Array]:
     """Watches the loss, and lets the rollback act on what it shows. Also gives the loss's level."""
     no, zero = jnp.zeros((), bool), jnp.zeros((), jnp.int32)
-    watched, reading = memory.loss, loss_watch.Reading(~no, no, jnp.full((), jnp.inf, jnp.float32))
+    watched, standing = (
+        memory.loss,
+        loss_watch.LossStanding(~no, no, jnp.full((), jnp.inf, jnp.float32)),
+    )
     if loss is not None:
         loss = jax.lax.stop_gradient(loss)
-        watched, reading = loss_watch.watch(memory.loss, loss)
+        watched, standing = loss_watch.watch(memory.loss, loss)
     if memory.rollback is None:
-        return memory._replace(loss=watched), Course(no, zero, zero, no, no), reading.level
+        return memory._replace(loss=watched), Course(no, zero, zero, no, no), standing.level
 
     # The losses of a probe are those of two different models, so the watch leaves them out.
     is_free = memory.rollback.probe_step == 0
@@ -86,12 +89,12 @@ def judge_run(
         score=jnp.where(skipped, loss_watch.WORST, score),
         loss=watched,
         first_loss=memory.rate.scale.start,
-        alarm=watched.diverged | reading.doubtful | (streak >= SKIPS_IN_A_ROW),
-        healthy=reading.healthy & ~skipped,
+        alarm=watched.diverged | standing.doubtful | (streak >= SKIPS_IN_A_ROW),
+        healthy=standing.healthy & ~skipped,
     )
     watched = choose(course.snapshot_lost, loss_watch.after_new_data(watched), watched)
     watched = choose(course.arrives, loss_watch.after_rollback(watched), watched)
-    level = jnp.where(is_free, reading.level, jnp.inf)
+    level = jnp.where(is_free, standing.level, jnp.inf)
     return memory._replace(loss=watched, rollback=rollback), course, level
 
 

@@ -30,7 +30,7 @@ _NOISE_RATE = 0.02
 _SLACK_DECAY = 0.999
 
 
-class Reading(NamedTuple):
+class LossStanding(NamedTuple):
     """What the watch makes of the run, besides whether it has diverged."""
 
     healthy: jax.Array
@@ -98,7 +98,7 @@ def _learn_noise(memory: LossMemory, window: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def watch(memory: LossMemory, loss: jax.Array) -> tuple[LossMemory, Reading]:
+def watch(memory: LossMemory, loss: jax.Array) -> tuple[LossMemory, LossStanding]:
     """Takes in one loss."""
     loss = comparable(loss)
     # A first loss of exactly zero is that of an empty batch, and no start to measure from.
@@ -121,7 +121,7 @@ def watch(memory: LossMemory, loss: jax.Array) -> tuple[LossMemory, Reading]:
     diverged = full & jnp.where(memory.diverged, rise > margin / 2, begins)
     doubtful = full & (new.slack == 0) & (level - start > margin / _DEVIATIONS)
     healthy = full & (rise <= margin / 2) & ((new.slack > 0) | (level <= start + noise / 2))
-    return new._replace(diverged=diverged), Reading(
+    return new._replace(diverged=diverged), LossStanding(
         healthy, doubtful, jnp.where(full, level, jnp.inf)
     )
 
