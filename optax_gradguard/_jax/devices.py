@@ -105,6 +105,17 @@ def all_rows(results: jax.Array) -> jax.Array:
     return jnp.where(own_row, results[:, None], 0).sum(0, dtype=results.dtype)
 
 
+def replicated(tree: Any) -> Any:
+    """Keeps packed vectors whole on every device, if the step runs under an automatic mesh.
+
+    XLA would otherwise shard them like the layers of a stacked leaf, and the record with them.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or not mesh.are_all_axes_auto:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, jax.sharding.PartitionSpec())
+
+
 def after_all(
     function: Callable[[Sequence[jax.Array]], Any],
     values: Sequence[jax.Array],

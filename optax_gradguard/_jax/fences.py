@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_gradguard._jax.devices import on_one_cpu
+from optax_gradguard._jax.devices import on_one_cpu, replicated
 
 
 def unshared(x: jax.Array) -> jax.Array:
@@ -38,7 +38,7 @@ def fence_factors(
         *marks: More vectors, of a flag for each row, which come back after the other results.
     """
     if not on_one_cpu():
-        return lax.optimization_barrier((factors, {}, skip_step, *marks))
+        return lax.optimization_barrier(replicated((factors, {}, skip_step, *marks)))
     # The CPU backend fuses through a barrier, but never through a branch. As it cannot know the
     # starts either, leaves of one shape share one kernel, which compiles several times as fast.
     # In the second branch every factor is 1, so it does not matter which of them a leaf reads.

@@ -110,6 +110,7 @@ def test_layers_of_a_stacked_leaf_may_lie_on_different_devices(name, explicit):
             params, state = step(params, state, shard(grads, GRID, mesh))
     assert_matches((params, state), expected)
     assert gg.read_report(state).first_nonfinite == {"[0]['down'][31]": 3}
+    assert state.leaf_norms.is_fully_replicated
 
 
 def test_a_state_made_outside_an_explicit_mesh_works_with_it():

@@ -8,6 +8,7 @@ import flax.serialization
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import optax_gradguard as gg
@@ -64,8 +65,10 @@ def test_it_trains_on(name):
 def test_an_orbax_checkpoint_is_diagnosed_as_it_is_and_finishes_its_rollback(tmp_path):
     path = shutil.copytree(FIXTURES / "stabilize_v1", tmp_path / "stored")
     assert gg.diagnose(path).verdict == "failing"
-    shapes = gg.state_as_of(jax.eval_shape(lambda: fresh("probe")), "0.2.0")
-    carry = gg.upgrade_state(checkpoints.restore(path, shapes), fresh("probe"))
+    # The devices that it was saved from have other names under another JAX.
+    shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, fresh("probe"))
+    stored = checkpoints.restore(path, gg.state_as_of(shapes, "0.2.0"))
+    carry = gg.upgrade_state(stored, fresh("probe"))
     report = gg.read_report(carry)
     assert (report.step, report.diverged, report.rollbacks) == (115, True, 0)
     params, state = train("probe", carry, 115, 240)

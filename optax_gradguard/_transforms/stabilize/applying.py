@@ -14,17 +14,6 @@ from optax_gradguard._measure.norms import widen
 from optax_gradguard._transforms.stabilize.rollback import Course
 
 
-def replicated(tree: Any) -> Any:
-    """Keeps packed vectors whole on every device, if the step runs under an automatic mesh.
-
-    XLA would otherwise shard them like the layers of a stacked leaf, and the record with them.
-    """
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty or not mesh.are_all_axes_auto:
-        return tree
-    return jax.lax.with_sharding_constraint(tree, jax.sharding.PartitionSpec())
-
-
 def final_updates(
     asked: Rows,
     factors: jax.Array,
@@ -34,7 +23,7 @@ def final_updates(
 ) -> Any:
     """Scales each row by its factor and zeroes what is not finite, or leads to a snapshot."""
     starts = tuple(leaf.first_row for leaf in asked.leaves)
-    factors, traced_starts, steers = fence_factors(replicated(factors), starts, course.steers)
+    factors, traced_starts, steers = fence_factors(factors, starts, course.steers)
     snapshots = [dict(flatten_with_keys(x)) for x in rollback.snapshots] if rollback else []
     current = {leaf.keys: x for leaf, x in zip(asked.leaves, weights, strict=True)}
 

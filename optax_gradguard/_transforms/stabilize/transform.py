@@ -17,7 +17,7 @@ from optax_gradguard._core.rows import Rows
 from optax_gradguard._core.stabilize_state import SPARE_SCALARS, StabilizeMemory, StabilizeState
 from optax_gradguard._core.upgrading import HOW_TO_UPGRADE, is_outdated
 from optax_gradguard._jax import scopes
-from optax_gradguard._jax.devices import AxisName, device_mean
+from optax_gradguard._jax.devices import AxisName, device_mean, replicated
 from optax_gradguard._jax.recomputing import with_copier
 from optax_gradguard._jax.reductions import is_foldable
 from optax_gradguard._measure.movement import LeafStep, measure_movement
@@ -28,7 +28,7 @@ from optax_gradguard._transforms import moments
 from optax_gradguard._transforms.guard import Optimizer, guard_anomalous_norms
 from optax_gradguard._transforms.rings import fill_slots
 from optax_gradguard._transforms.stabilize import judging, limit, loss_watch, rate, record
-from optax_gradguard._transforms.stabilize.applying import final_updates, replicated
+from optax_gradguard._transforms.stabilize.applying import final_updates
 from optax_gradguard._transforms.stabilize.inner import injected_rate, remembers_params
 from optax_gradguard._transforms.stabilize.limit import MaxRatio, RatioBound
 from optax_gradguard._transforms.stabilize.rollback import fresh_rollback, with_slope
