@@ -85,15 +85,15 @@ def optimizer_steps(tree: dict[str, int], rounds: int) -> None:
 
 def many_leaves() -> None:
     """Prints how the time to compile grows with the number of leaves."""
-    rows = []
+    print(markdown_table(["Leaves", f"Compile, {BARE}", "stabilize, to that"], []), end="")
     for blocks in (42, 125, 417):
         grads, seconds = gpt_tree(blocks, width=8, vocabulary=16), []
         for name in (BARE, "stabilize"):
             jax.clear_caches()
             seconds.append(OptimizerStep(_with_falling_loss(VARIANTS[name]), grads).compile_seconds)
         leaves = len(jax.tree.leaves(grads))
-        rows.append([leaves, f"{seconds[0]:.1f} s", f"{seconds[1] / seconds[0]:.1f}"])
-    print(markdown_table(["Leaves", f"Compile, {BARE}", "stabilize, to that"], rows), flush=True)
+        # The last row takes minutes, so each is shown as it comes.
+        print(f"| {leaves} | {seconds[0]:.1f} s | {seconds[1] / seconds[0]:.1f} |", flush=True)
 
 
 def training_steps(rounds: int) -> None:
