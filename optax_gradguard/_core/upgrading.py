@@ -37,6 +37,11 @@ HOW_TO_UPGRADE = (
 _RELEASES = ("0.1.0", "0.2.0")
 
 
+def is_stabilize(node: Any) -> bool:
+    """Whether a node of a tree is a state of `stabilize`, of any version."""
+    return isinstance(node, StabilizeState)
+
+
 def is_outdated(state: StabilizeState) -> bool:
     """Whether a state is of version 1."""
     return not isinstance(state.latest, StepRecord)
@@ -60,7 +65,7 @@ def state_as_of(fresh: Any, release: str) -> Any:
     """
     if release not in _RELEASES:
         raise ValueError(f"`release` must be one of {list(_RELEASES)}; got {release!r}.")
-    return jax.tree.map(lambda x: _as_old(x) if _is_ours(x) else x, fresh, is_leaf=_is_ours)
+    return jax.tree.map(lambda x: _as_old(x) if is_stabilize(x) else x, fresh, is_leaf=is_stabilize)
 
 
 def upgrade_state(stored: Any, fresh: Any) -> Any:
@@ -78,19 +83,15 @@ def upgrade_state(stored: Any, fresh: Any) -> Any:
         >>> gg.read_report(gg.upgrade_state(gg.state_as_of(fresh, "0.2.0"), fresh)).rate_factor
         1.0
     """
-    nodes, structure = jax.tree.flatten(stored, is_leaf=_is_ours)
-    news = [x for x in jax.tree.leaves(fresh, is_leaf=_is_ours) if _is_ours(x)]
-    if len(news) != (count := sum(map(_is_ours, nodes))):
+    nodes, structure = jax.tree.flatten(stored, is_leaf=is_stabilize)
+    news = [x for x in jax.tree.leaves(fresh, is_leaf=is_stabilize) if is_stabilize(x)]
+    if len(news) != (count := sum(map(is_stabilize, nodes))):
         raise ValueError(
             f"`stored` holds {count} state(s) of `stabilize`, and `fresh` {len(news)}. Restore "
             'into `gg.state_as_of(fresh, "0.2.0")`, so that the stored tree keeps its types.'
         )
     rest = iter(news)
-    return structure.unflatten(_as_new(x, next(rest)) if _is_ours(x) else x for x in nodes)
-
-
-def _is_ours(node: Any) -> bool:
-    return isinstance(node, StabilizeState)
+    return structure.unflatten(_as_new(x, next(rest)) if is_stabilize(x) else x for x in nodes)
 
 
 def _in_box(function: Callable[..., Any], box: Any, *others: Any) -> Any:

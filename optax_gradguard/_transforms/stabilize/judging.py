@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_gradguard._core.rows import Rows
+from optax_gradguard._core.rows import Rows, row_counts
 from optax_gradguard._core.stabilize_state import StabilizeMemory
 from optax_gradguard._core.state import GuardState
 from optax_gradguard._measure.movement import Movement, quotient
@@ -58,7 +58,7 @@ def trust_in(guard: GuardState) -> jax.Array:
 def roundings_of(rows: Rows, weights: list[jax.Array]) -> np.ndarray:
     """The machine epsilon of each row's weights."""
     epsilons = np.array([jnp.finfo(x.dtype).eps for x in weights], np.float32)
-    found = np.repeat(epsilons, [1 if n is None else n for n in rows.layers])
+    found = np.repeat(epsilons, row_counts(rows.layers))
     return found if found.size else np.zeros(1, np.float32)
 
 

@@ -7,7 +7,7 @@ import jax.core
 import jax.numpy as jnp
 
 from optax_gradguard._core.stabilize_state import StabilizeState
-from optax_gradguard._core.upgrading import HOW_TO_UPGRADE, is_outdated
+from optax_gradguard._core.upgrading import HOW_TO_UPGRADE, is_outdated, is_stabilize
 from optax_gradguard._transforms.stabilize import loss_watch, rate
 
 
@@ -33,28 +33,24 @@ def resume_gently(restored_opt_state: Any, failed_opt_state: Any) -> Any:
         -0.020
     """
     restored, structure = _flatten(restored_opt_state, "restored_opt_state")
-    failed = [x for x in _flatten(failed_opt_state, "failed_opt_state")[0] if _is_ours(x)]
-    if _shapes([x for x in restored if _is_ours(x)]) != _shapes(failed):
+    failed = [x for x in _flatten(failed_opt_state, "failed_opt_state")[0] if is_stabilize(x)]
+    if _shapes([x for x in restored if is_stabilize(x)]) != _shapes(failed):
         raise ValueError(
             "`restored_opt_state` and `failed_opt_state` differ in their leaves or shapes. "
             "Both must come from the same optimizer and model."
         )
     rest = iter(failed)
-    return structure.unflatten(_resume(x, next(rest)) if _is_ours(x) else x for x in restored)
-
-
-def _is_ours(node: Any) -> bool:
-    return isinstance(node, StabilizeState)
+    return structure.unflatten(_resume(x, next(rest)) if is_stabilize(x) else x for x in restored)
 
 
 def _flatten(tree: Any, name: str) -> tuple[list[Any], Any]:
-    nodes, structure = jax.tree.flatten(tree, is_leaf=_is_ours)
-    if not any(map(_is_ours, nodes)):
+    nodes, structure = jax.tree.flatten(tree, is_leaf=is_stabilize)
+    if not any(map(is_stabilize, nodes)):
         raise TypeError(
             f"`{name}` holds no state of `stabilize`; got a {type(tree).__name__}. Restore a "
             "checkpoint with `tx.init(params)` as its target, so that it keeps its types."
         )
-    if any(_is_ours(x) and is_outdated(x) for x in nodes):
+    if any(is_stabilize(x) and is_outdated(x) for x in nodes):
         raise TypeError(f"`{name}`: {HOW_TO_UPGRADE}")
     return nodes, structure
 
